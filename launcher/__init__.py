@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: preflight, data, plan, dispatch, train, export."""

@@ -1,0 +1,141 @@
+"""The recipe: every key, default and description, once."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+Auto = Literal["auto"]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    """The rank of each adapter."""
+    alpha: Positive = 32
+    """An adapter's output is scaled by alpha / rank."""
+    dropout: Share = 0.0
+    """Dropout on an adapter's input. Above 0, shared prefixes and fused layers are not used."""
+    targets: Literal["all-linear"] | list[str] = "all-linear"
+    """Every linear layer but the head, or a list of module names such as `[q_proj, v_proj]`."""
+
+
+class TokenizerSettings(Section):
+    path: str | None = None
+    """The model's own; or a folder, a Hub id or a single vocabulary file."""
+    chat_template: str = "auto"
+    """The model's own, else `alpaca`; or `alpaca`, `chatml` or a `.jinja` file."""
+    add_tokens: list[str] = []
+    """Tokens to add to the vocabulary. Their rows are trained, under LoRA too."""
+
+
+class DataSettings(Section):
+    path: str | list[str]
+    """A file, folder, glob or Hub id, or a list of them."""
+    split: str = "train"
+    """The split of a Hub data set."""
+    columns: dict[str, str] | None = None
+    """Detected; or a mapping such as `{prompt: question, response: answer}`."""
+    system: str | None = None
+    """A system prompt for examples that have none."""
+    max_length: Auto | PositiveInt = "auto"
+    """The most tokens in a sequence; `auto` is the model's context."""
+    limit: PositiveInt | None = None
+    """Use only the first N rows."""
+    eval: Share | str = Field(0, union_mode="left_to_right")
+    """A share of the rows to hold out, or the path of evaluation data."""
+    shuffle: bool = True
+    """Whether each epoch has a new order."""
+
+
+class TrainSettings(Section):
+    epochs: Positive = 1
+    """Passes over the data."""
+    max_steps: PositiveInt | None = None
+    """Train for this many steps, whatever `epochs` says."""
+    global_batch_size: PositiveInt = 16
+    """Examples per optimizer step, on any hardware."""
+    gradient_accumulation: Auto | PositiveInt = "auto"
+    """Micro-batches per rank and step. It changes speed and memory, never the result."""
+    learning_rate: Auto | Positive = "auto"
+    """The peak rate of AdamW; `auto` is 2e-4 with an adapter and 2e-5 for `full`."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: Share | PositiveInt = 0.03
+    """A share of the steps or, from 1 up, a number of steps."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's decay. Biases and norm scales get none."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 where the device is fast at it, else fp16 on a GPU and fp32 on a CPU."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    """Decides the adapters' start, the order of examples, the held-out rows and dropout."""
+
+
+class CheckpointSettings(Section):
+    every: Auto | PositiveInt = "auto"
+    """Steps between checkpoints; `auto` is every 10 minutes, or rarer if saves would cost 2%."""
+    keep: PositiveInt = 2
+    """How many checkpoints to keep."""
+
+
+class RunSettings(Section):
+    launcher: Literal["torchrun", "accelerate", "slurm"] = "torchrun"
+    """What starts the workers."""
+    processes: Auto | PositiveInt = "auto"
+    """Workers per node; `auto` is one per GPU, or one on a CPU."""
+    nodes: PositiveInt = 1
+    """How many machines take part."""
+    zero: Annotated[int, Field(ge=0, le=3)] = 2
+    """DeepSpeed's ZeRO stage."""
+    offload: Auto | bool = "auto"
+    """Keep the optimizer in host memory; `auto` does so only if nothing else fits."""
+    recompute: Auto | Literal["all"] | NonNegativeInt = "auto"
+    """Layers whose activations are recomputed; `auto` is as few as memory allows."""
+    gpu_memory: Auto | ByteSize = "auto"
+    """A budget per GPU, such as `24GB`. `launch plan` accepts it with no GPU present."""
+    host_memory: Auto | ByteSize = "auto"
+    """A budget per node; `auto` is the memory available, cgroup limits included."""
+    slurm: dict[str, str | int | bool] = {}
+    """`partition`, `account`, `time`, `gpus_per_node`, and any other sbatch option."""
+
+
+class ReportSettings(Section):
+    every: PositiveInt = 1
+    """Steps between progress lines in a log. `metrics.jsonl` always has every step."""
+    tensorboard: bool = False
+    """Also log to `RUN/tensorboard/`."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+
+
+class Recipe(Section):
+    model: str
+    """A folder or a Hub id."""
+    output: Path
+    """The run folder."""
+    method: Literal["lora", "qlora", "full"] = "lora"
+    """Train adapters, adapters on a 4-bit model, or every weight."""
+    trust_remote_code: bool = False
+    """Allow the model folder's own Python code to run."""
+    lora: LoraSettings = LoraSettings()
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    run: RunSettings = RunSettings()
+    report: ReportSettings = ReportSettings()
+
+    @property
+    def learning_rate(self) -> float:
+        if self.train.learning_rate != "auto":
+            return self.train.learning_rate
+        return 2e-5 if self.method == "full" else 2e-4

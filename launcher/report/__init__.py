@@ -1,0 +1,1 @@
+"""Terminal output, metrics and the run's page."""
