@@ -1,13 +1,62 @@
 """The recipe: every key, default and description, once."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+)
+
+
+def _location(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("a path or a name")
+    return os.path.expanduser(text)  # noqa: PTH111 (Path would also drop a leading ./)
+
+
+def _folder(value: object) -> object:
+    if not isinstance(value, str | Path):
+        raise ValueError("a path")
+    return _location(str(value))
+
+
+def _not_a_number(text: str) -> str:
+    if re.fullmatch(r"[-+]?[\d.,]+ ?%?", text):
+        raise ValueError("a path")
+    return text
+
+
+def _memory_bytes(value: object) -> object:
+    """Memory is sold in binary units, so a 24GB card holds 24 GiB."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(value), re.IGNORECASE)
+    if not match or (not match[2] and float(match[1]) < 2**20):
+        raise ValueError("a size with its unit, such as 24GB")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def _switch(value: object) -> object:
+    words = {"true": True, "yes": True, "false": False, "no": False}
+    if isinstance(value, str) and not value.isprintable():
+        raise ValueError("one line of text")
+    return words.get(str(value).lower(), value)
+
 
 Auto = Literal["auto"]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[str, AfterValidator(_location)]
+Memory = Annotated[PositiveInt, BeforeValidator(_memory_bytes, json_schema_input_type=str | int)]
+Names = Annotated[list[str], Field(min_length=1)]
+OptionName = Annotated[str, Field(pattern=r"^[a-z][a-z_-]+$")]
+OptionValue = Annotated[str | int | bool, BeforeValidator(_switch)]
 
 
 class Section(BaseModel):
@@ -23,21 +72,21 @@ class LoraSettings(Section):
     """An adapter's output is scaled by alpha / rank."""
     dropout: Share = 0.0
     """Dropout on an adapter's input. Above 0, shared prefixes and fused layers are not used."""
-    targets: Literal["all-linear"] | list[str] = "all-linear"
+    targets: Literal["all-linear"] | Names = "all-linear"
     """Every linear layer but the head, or a list of module names such as `[q_proj, v_proj]`."""
 
 
 class TokenizerSettings(Section):
-    path: str | None = None
+    path: Location | None = None
     """The model's own; or a folder, a Hub id or a single vocabulary file."""
-    chat_template: str = "auto"
+    chat_template: Location = "auto"
     """The model's own, else `alpaca`; or `alpaca`, `chatml` or a `.jinja` file."""
     add_tokens: list[str] = []
     """Tokens to add to the vocabulary. Their rows are trained, under LoRA too."""
 
 
 class DataSettings(Section):
-    path: str | list[str]
+    path: Location | Annotated[list[Location], Field(min_length=1)]
     """A file, folder, glob or Hub id, or a list of them."""
     split: str = "train"
     """The split of a Hub data set."""
@@ -49,7 +98,9 @@ class DataSettings(Section):
     """The most tokens in a sequence; `auto` is the model's context."""
     limit: PositiveInt | None = None
     """Use only the first N rows."""
-    eval: Share | str = Field(0, union_mode="left_to_right")
+    eval: Share | Annotated[Location, AfterValidator(_not_a_number)] = Field(
+        0, union_mode="left_to_right"
+    )
     """A share of the rows to hold out, or the path of evaluation data."""
     shuffle: bool = True
     """Whether each epoch has a new order."""
@@ -100,11 +151,11 @@ class RunSettings(Section):
     """Keep the optimizer in host memory; `auto` does so only if nothing else fits."""
     recompute: Auto | Literal["all"] | NonNegativeInt = "auto"
     """Layers whose activations are recomputed; `auto` is as few as memory allows."""
-    gpu_memory: Auto | ByteSize = "auto"
-    """A budget per GPU, such as `24GB`. `launch plan` accepts it with no GPU present."""
-    host_memory: Auto | ByteSize = "auto"
+    gpu_memory: Auto | Memory = "auto"
+    """A budget per GPU, such as `24GB` (read as GiB). `launch plan` accepts it with no GPU present."""
+    host_memory: Auto | Memory = "auto"
     """A budget per node; `auto` is the memory available, cgroup limits included."""
-    slurm: dict[str, str | int | bool] = {}
+    slurm: dict[OptionName, OptionValue] = {}
     """`partition`, `account`, `time`, `gpus_per_node`, and any other sbatch option."""
 
 
@@ -118,9 +169,9 @@ class ReportSettings(Section):
 
 
 class Recipe(Section):
-    model: str
+    model: Location
     """A folder or a Hub id."""
-    output: Path
+    output: Annotated[Path, BeforeValidator(_folder)]
     """The run folder."""
     method: Literal["lora", "qlora", "full"] = "lora"
     """Train adapters, adapters on a 4-bit model, or every weight."""

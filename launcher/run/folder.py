@@ -8,6 +8,34 @@ from pathlib import Path
 class RunFolder:
     path: Path
 
+    @classmethod
+    def containing(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or whose base, final model or checkpoint it is."""
+        path = path.resolve()
+        candidates = [path]
+        if path.name in ("base", "final", "checkpoints"):
+            candidates.append(path.parent)
+        if path.parent.name == "checkpoints":
+            candidates.append(path.parent.parent)
+        runs = (cls(candidate) for candidate in candidates)
+        return next((run for run in runs if run.recipe.is_file() and run.base.is_dir()), None)
+
+    @property
+    def state(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def job_script(self) -> Path:
+        return self.path / "job.sbatch"
+
     @property
     def recipe(self) -> Path:
         return self.path / "recipe.yaml"

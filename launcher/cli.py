@@ -1,0 +1,77 @@
+"""The `launch` command: its subcommands, and the one place where a user's mistake is shown."""
+
+import importlib
+import importlib.util
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from launcher.errors import BAD_INPUT, LaunchError
+
+COMMANDS = {
+    "run": ["run", "plan", "status"],
+    "init": ["init"],
+    "preflight": ["check", "repair"],
+    "preview": ["preview"],
+    "export": ["chat", "export"],
+}
+
+
+class RunByDefault(TyperGroup):
+    """`launch RECIPE` stands for `launch run RECIPE`."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        word = args[0]
+        mistyped = not Path(word).suffix and get_close_matches(word, self.commands)
+        if word not in self.commands and (Path(word).is_file() or not mistyped):
+            args = ["run", *args]
+        return super().resolve_command(ctx, args)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(version("launch-sft"))
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Supervised fine-tuning from one recipe.
+
+    \b
+      launch init                       write a starter recipe and sample data here
+      launch RECIPE [key=value ...]     train; run it again to resume
+    """
+
+
+app = typer.Typer(
+    cls=RunByDefault,
+    callback=_overview,
+    no_args_is_help=True,
+    rich_markup_mode=None,  # drawing help with rich would double the time that it takes
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _module, _names in COMMANDS.items():
+    if importlib.util.find_spec(f"launcher.commands.{_module}"):
+        for _name in _names:
+            _found = getattr(importlib.import_module(f"launcher.commands.{_module}"), _name, None)
+            if _found:
+                app.command()(_found)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="launch")
+    except LaunchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,157 @@
+"""Checkpoints that are whole or absent: sealing, verifying and pruning them."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import xxhash
+
+from launcher.errors import LaunchError
+from launcher.files import aside, json_bytes, publish, whole_folder, write_whole
+from launcher.run import adapters
+from launcher.run.folder import RunFolder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def checkpoint_path(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step}"
+
+
+def saved_steps(run: RunFolder) -> list[int]:
+    """The steps that have a checkpoint, oldest first. None is verified."""
+    matches = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in run.checkpoints.glob("*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def seal(run: RunFolder, draft: Path, step: int, keep: int) -> None:
+    """Publish a draft that every rank has finished writing, and only then prune."""
+    names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+    manifest = {"format": FORMAT, "step": step, "xxh3_64": _checksums(draft, names)}
+    (draft / MANIFEST).write_bytes(json_bytes(manifest))
+    publish(draft, checkpoint_path(run, step))
+    for old in saved_steps(run)[:-keep]:
+        discard(checkpoint_path(run, old))
+
+
+def discard(path: Path) -> None:
+    """Remove a file or folder by way of a draft's name, so that half of it is never seen."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(aside(path), ignore_errors=True)
+        shutil.rmtree(path.replace(aside(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def newest_whole(run: RunFolder) -> tuple[int, Path] | None:
+    """The checkpoint to resume from. It tidies the folder, so only one rank may call it."""
+    clear_drafts(run)
+    for step in reversed(saved_steps(run)):
+        path = checkpoint_path(run, step)
+        damage = damage_in(path, step)
+        if damage is None:
+            return step, path
+        names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
+        kept = path.replace(next(name for name in names if not name.exists()))
+        earlier = saved_steps(run)
+        instead = f"Trying step {earlier[-1]}" if earlier else "No other is left, so starting again"
+        print(
+            f"{path} is damaged: {damage}. It is kept as {kept.name}. {instead}.", file=sys.stderr
+        )
+    return None
+
+
+def damage_in(path: Path, step: int) -> str | None:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise LaunchError(
+                f"{path}: has checkpoint format {manifest['format']}, and this version reads "
+                f"{FORMAT}. Upgrade launch to resume it."
+            )
+        if manifest["step"] != step:
+            return f"it holds step {manifest['step']}"
+        expected = dict(manifest["xxh3_64"])
+        found = _checksums(path, list(expected))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return f"{Path(error.filename).name} is missing"
+    except PermissionError as error:
+        raise LaunchError(f"{error.filename}: may not be read. Mend its permissions.") from error
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} cannot be read"
+    changed = [name for name in expected if found[name] != expected[name]]
+    return f"the checksum of {', '.join(changed)} is wrong" if changed else None
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(names, pool.map(_checksum, (folder / name for name in names)), strict=True))
+
+
+def _checksum(path: Path) -> str:
+    if path.name == adapters.CONFIG:
+        return xxhash.xxh3_64_hexdigest(adapters.without_base(path.read_bytes()))
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def clear_drafts(run: RunFolder) -> None:
+    for draft in [*run.checkpoints.glob(aside(Path("*")).name), aside(run.final)]:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def prove_can_save(run: RunFolder, checkpoint_bytes: int, keep: int) -> None:
+    """Fail now, not at the first save. The disk must hold `keep` checkpoints and one more."""
+    with explain_write_errors(run):
+        clear_drafts(run)
+        trial = run.checkpoints / "trial"
+        discard(trial)
+        with whole_folder(trial) as draft:
+            write_whole(draft / "trial", bytes(4096))
+        discard(trial)
+    needed = checkpoint_bytes * max(1, keep + 1 - len(saved_steps(run)))
+    free = shutil.disk_usage(run.checkpoints).free
+    if free < needed:
+        raise LaunchError(
+            f"{run.checkpoints}: the disk has {free / 1e6:,.0f} MB free, and saving needs "
+            f"{needed / 1e6:,.0f} MB of space: {checkpoint_bytes / 1e6:,.0f} MB a checkpoint, with "
+            f"{keep} kept while the next is written. Free some space, lower `checkpoint.keep`, or "
+            "put `output` on another disk."
+        )
+
+
+@contextmanager
+def explain_write_errors(run: RunFolder) -> Iterator[None]:
+    """Turn a full disk or a missing permission into a message, and give the drafts' room back."""
+    try:
+        yield
+    except LaunchError:
+        raise
+    except Exception as error:  # safetensors and tokenizers have the cause only in their text
+        code = getattr(error, "errno", None)
+        codes = (known for known in NO_ROOM + NOT_ALLOWED if os.strerror(known) in str(error))
+        code = code or next(codes, None)
+        if code not in NO_ROOM + NOT_ALLOWED:
+            raise
+        clear_drafts(run)
+        steps = saved_steps(run)
+        state = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
+        cause, advice = "writing is not allowed", "Mend the permissions"
+        if code in NO_ROOM:
+            cause, advice = "the disk is full", "Free some space"
+        raise LaunchError(
+            f"{getattr(error, 'filename', None) or run.path}: {cause} ({os.strerror(code)}).{state} "
+            f"{advice} and run the same command again."
+        ) from error
