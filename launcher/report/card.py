@@ -13,9 +13,9 @@ LOCAL = "(local)"
 WITHHELD = "(withheld)"
 
 
-def model_card(recipe: Recipe, *, steps: int) -> str:
+def model_card(recipe: Recipe, *, steps: int, merged: bool = False) -> str:
     base = _public_name(recipe.model)
-    is_adapter = recipe.method != "full"
+    is_adapter = recipe.method != "full" and not merged
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -23,22 +23,23 @@ def model_card(recipe: Recipe, *, steps: int) -> str:
     }
     if base != LOCAL:
         metadata["base_model"] = base
-    kind = {"lora": "A LoRA adapter", "qlora": "A QLoRA adapter", "full": "A full fine-tune"}
+    method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full"}[recipe.method]
     origin = f"`{base}`" if base != LOCAL else f"a local model, `{_folder_name(recipe.model)}`"
     use = (
-        "The adapter belongs to the repaired copy of that model in its run folder. To share one "
+        "This adapter belongs to the repaired copy of that model in its run folder. To share one "
         "self-contained model, run `launch export RUN --format merged --out FOLDER`."
         if is_adapter
         else "Load it with `AutoModelForCausalLM` and `AutoTokenizer`."
     )
+    settings = yaml.safe_dump(_public_recipe(recipe), sort_keys=False, allow_unicode=True)
     return (
         f"---\n{yaml.safe_dump(metadata)}---\n\n"
-        f"# Fine-tuned model\n\n"
-        f"{kind[recipe.method]} of {origin}, trained with `launch` for {steps:,} steps of "
+        "# Fine-tuned model\n\n"
+        f"A {method} fine-tune of {origin}, trained with `launch` for {steps:,} steps of "
         f"{recipe.train.global_batch_size} examples. Prompt it through its chat template.\n\n"
         f"{use}\n\n"
-        f"## Recipe\n\nLocal paths, the system prompt and cluster settings are left out.\n\n"
-        f"{_code_block(yaml.safe_dump(_public_recipe(recipe), sort_keys=False, allow_unicode=True))}"
+        "## Recipe\n\nLocal paths, the system prompt and cluster settings are left out.\n\n"
+        f"{_code_block(settings)}"
     )
 
 
@@ -47,7 +48,7 @@ def _public_recipe(recipe: Recipe) -> dict[str, Any]:
     sections = {"model", "method", "tokenizer", "data", "train"}
     if recipe.method != "full":
         sections.add("lora")
-    public = recipe.model_dump(mode="json", include=sections)
+    public = recipe.model_dump(mode="json", include=sections, warnings=False)
     data, tokenizer = public["data"], public["tokenizer"]
     public["model"] = _public_name(recipe.model)
     public["train"]["learning_rate"] = recipe.learning_rate

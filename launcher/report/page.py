@@ -1,0 +1,78 @@
+"""`RUN/report.html`: one file with no script, which fetches nothing."""
+
+import json
+from datetime import timedelta
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from launcher import files
+from launcher.report import plot
+from launcher.report.metrics import Row, read_evaluations, read_metrics
+from launcher.report.terminal import size
+from launcher.run.folder import RunFolder
+
+MEMORY_TABLES = {"device_memory": "Memory per device", "host_memory": "Host memory"}
+
+
+def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
+    """Write the page from whatever the run holds so far."""
+    steps, evaluations, plan = read_metrics(run), read_evaluations(run), _read_json(run.plan)
+    series = {
+        "Loss": [(row["step"], row["loss"]) for row in steps],
+        "Evaluation loss": [(row["step"], row["loss"]) for row in evaluations],
+        "Learning rate": [(row["step"], row["learning_rate"]) for row in steps],
+        "Tokens per second": [(row["step"], _speed([row])) for row in steps],
+    }
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(size=size, plain=_plain)
+    source = (package_files("launcher.report") / "page.html").read_text("utf-8")
+    page = environment.from_string(source).render(
+        name=run.path.resolve().name,
+        finished=run.final.exists(),
+        figures=_figures(steps, evaluations),
+        plots=list(filter(None, (plot.line_plot(*item) for item in series.items()))),
+        frame=plot,
+        findings=_read_json(run.preflight).get("findings", []),
+        sample=sample,
+        choices={key: value for key, value in plan.items() if key not in MEMORY_TABLES},
+        memory={title: plan[key] for key, title in MEMORY_TABLES.items() if plan.get(key)},
+    )
+    files.write_whole(run.report, page.encode(errors="replace"))
+
+
+def _figures(steps: list[Row], evaluations: list[Row]) -> dict[str, str]:
+    if not steps:
+        return {}
+    figures = {"Steps": f"{steps[-1]['step']:,}", "Last loss": _loss(steps[-1])}
+    if evaluations:
+        figures["Evaluation loss"] = _loss(evaluations[-1])
+    return figures | {
+        "Tokens": f"{sum(row['tokens'] for row in steps):,}",
+        "Tokens per second": f"{_speed(steps) or 0:,.0f}",
+        "Time in steps": str(timedelta(seconds=round(sum(row["seconds"] for row in steps)))),
+        "Peak memory": size(max(row["peak_memory"] for row in steps)),
+    }
+
+
+def _loss(row: Row) -> str:
+    return "not finite" if row["loss"] is None else f"{row['loss']:.4g}"
+
+
+def _speed(steps: list[Row]) -> float | None:
+    seconds = sum(row["seconds"] for row in steps)
+    return sum(row["tokens"] for row in steps) / seconds if seconds else None
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return "; ".join(map(_plain, value)) or "none"
+    return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
