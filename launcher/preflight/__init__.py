@@ -1,0 +1,1 @@
+"""Checks on a model folder, each with its repair, and the proof that follows."""

@@ -1,0 +1,89 @@
+"""The contents of a tokenizer.json as plain values, which can be edited before it is built."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tokenizers
+
+Json = dict[str, Any]
+MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+def new_layout(model: Json) -> Json:
+    parts = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    return {"version": "1.0", "added_tokens": [], **dict.fromkeys(parts), "model": model}
+
+
+def added_token(text: str, id_: int, special: bool = True) -> Json:
+    return {"id": id_, "content": text, **dict.fromkeys(MATCHING_FLAGS, False), "special": special}
+
+
+@contextmanager
+def library_errors() -> Iterator[None]:
+    """Raise ValueError for what `tokenizers` raises: a bare Exception, or a Rust panic."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is Exception or type(error).__name__ == "PanicException":
+            raise ValueError(str(error)) from error
+        raise
+
+
+def build(layout: Json) -> tokenizers.Tokenizer:
+    with library_errors():
+        return tokenizers.Tokenizer.from_str(json.dumps(layout))
+
+
+def model_vocabulary(layout: Json) -> dict[str, int]:
+    """The ids of the model's own tokens, without those that are only added."""
+    vocab = layout["model"]["vocab"]
+    if isinstance(vocab, dict):
+        return vocab
+    return {text: id_ for id_, (text, _) in enumerate(vocab)}
+
+
+def vocabulary(layout: Json) -> dict[str, int]:
+    return {token["content"]: token["id"] for token in layout["added_tokens"]} | model_vocabulary(
+        layout
+    )
+
+
+def steps(part: Json | None) -> list[Json]:
+    """The steps of a normalizer, pre-tokenizer, processor or decoder, with sequences flattened."""
+    if not part:
+        return []
+    if part.get("type") != "Sequence":
+        return [part]
+    nested = next((value for value in part.values() if isinstance(value, list)), [])
+    return [step for item in nested for step in steps(item)]
+
+
+def is_byte_level(layout: Json) -> bool:
+    parts = steps(layout.get("pre_tokenizer")) + steps(layout.get("decoder"))
+    return "merges" in layout["model"] and any(step.get("type") == "ByteLevel" for step in parts)
+
+
+def set_wrapping(layout: Json, before: list[str], after: list[str]) -> None:
+    """Make plain encoding put exactly these tokens around a text."""
+
+    def wrapped(name: str, type_id: int) -> list[Json]:
+        start, end = (
+            [{"SpecialToken": {"id": text, "type_id": type_id}} for text in side]
+            for side in (before, after)
+        )
+        return [*start, {"Sequence": {"id": name, "type_id": type_id}}, *end]
+
+    ids = vocabulary(layout)
+    template = {
+        "type": "TemplateProcessing",
+        "single": wrapped("A", 0),
+        "pair": wrapped("A", 0) + wrapped("B", 1),
+        "special_tokens": {
+            text: {"id": text, "ids": [ids[text]], "tokens": [text]} for text in before + after
+        },
+    }
+    kept = [step for step in steps(layout.get("post_processor")) if step.get("type") == "ByteLevel"]
+    sequence = {"type": "Sequence", "processors": [*kept, template]}
+    layout["post_processor"] = sequence if kept else template
