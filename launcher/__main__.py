@@ -1,6 +1,12 @@
 """`python -m launcher`, which is also what torchrun and accelerate start."""
 
-from launcher.cli import main
+import os
+import sys
 
 if __name__ == "__main__":
+    if sys.path[0] == os.getcwd():  # noqa: PTH109 (pathlib itself could be shadowed)
+        del sys.path[0]  # a user's own tokenizers.py or random.py must not stand in for a library
+
+    from launcher.cli import main
+
     main()

@@ -77,7 +77,7 @@ def _check_limits(name: str, line: int, depth: int, values: int) -> None:
         raise LaunchError(f"{name}:{line}: is nested more than {MAX_DEPTH} deep, the limit.")
     if values > MAX_VALUES:
         raise LaunchError(
-            f"{name}:{line}: holds more than {MAX_VALUES:,} values with aliases expanded, the limit."
+            f"{name}:{line}: holds more than {MAX_VALUES:,} values, aliases expanded: the limit."
         )
 
 

@@ -99,7 +99,7 @@ class DataSettings(Section):
     limit: PositiveInt | None = None
     """Use only the first N rows."""
     eval: Share | Annotated[Location, AfterValidator(_not_a_number)] = Field(
-        0, union_mode="left_to_right"
+        0.0, union_mode="left_to_right"
     )
     """A share of the rows to hold out, or the path of evaluation data."""
     shuffle: bool = True
@@ -152,7 +152,7 @@ class RunSettings(Section):
     recompute: Auto | Literal["all"] | NonNegativeInt = "auto"
     """Layers whose activations are recomputed; `auto` is as few as memory allows."""
     gpu_memory: Auto | Memory = "auto"
-    """A budget per GPU, such as `24GB` (read as GiB). `launch plan` accepts it with no GPU present."""
+    """A budget per GPU, such as `24GB` (read as GiB). `launch plan` needs no GPU for it."""
     host_memory: Auto | Memory = "auto"
     """A budget per node; `auto` is the memory available, cgroup limits included."""
     slurm: dict[OptionName, OptionValue] = {}

@@ -152,6 +152,6 @@ def explain_write_errors(run: RunFolder) -> Iterator[None]:
         if code in NO_ROOM:
             cause, advice = "the disk is full", "Free some space"
         raise LaunchError(
-            f"{getattr(error, 'filename', None) or run.path}: {cause} ({os.strerror(code)}).{state} "
+            f"{run.path}: {cause} ({os.strerror(code)}).{state} "
             f"{advice} and run the same command again."
         ) from error

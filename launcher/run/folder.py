@@ -21,6 +21,11 @@ class RunFolder:
         return next((run for run in runs if run.recipe.is_file() and run.base.is_dir()), None)
 
     @property
+    def staging(self) -> "RunFolder":
+        """Where a new base and data are built, so that a failure costs the old ones nothing."""
+        return RunFolder(self.path / ".staging")
+
+    @property
     def state(self) -> Path:
         return self.path / "run.json"
 

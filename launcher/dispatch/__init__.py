@@ -1,0 +1,1 @@
+"""Starting workers through torchrun, accelerate or Slurm, and stopping them."""

@@ -1,0 +1,62 @@
+"""`python -m launcher.dispatch.agent HOST:PORT torchrun|accelerate ARGUMENTS`.
+
+Runs the stock launcher in this process, around a rendezvous that listens only where it must.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.resources import files
+
+from launcher.dispatch.placement import Node
+from launcher.dispatch.rendezvous import serve_store
+from launcher.dispatch.signals import die_with_parent
+from launcher.errors import LaunchError
+
+PYTHON = [sys.executable, "-P"]  # -P keeps the working directory off the module path
+
+
+def agent_command(launcher: str, node: Node, processes: int, arguments: Sequence[str]) -> list[str]:
+    start = [*PYTHON, "-m", "launcher.dispatch.agent", f"{node.host}:{node.port}"]
+    if launcher == "accelerate":
+        start += ["accelerate", "launch"]
+        start += [f"--config_file={files('launcher') / 'configs' / 'accelerate.yaml'}"]
+        start += [f"--num_machines={node.count}", f"--machine_rank={node.rank}"]
+        start += [f"--num_processes={processes * node.count}"]
+    else:
+        start += ["torchrun", f"--nnodes={node.count}", f"--node-rank={node.rank}"]
+        start += [f"--nproc-per-node={processes}"]
+    return [*start, "-m", "launcher", *arguments]
+
+
+def main() -> None:
+    die_with_parent()
+    if os.environ.get("LAUNCH_PID", str(os.getppid())) != str(os.getppid()):
+        sys.exit("The launcher ended before its workers started.")
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it would kill torchrun and not the workers
+    _, endpoint, *sys.argv = sys.argv
+    host, _, port = endpoint.rpartition(":")
+    if {"--node-rank=0", "--machine_rank=0"} & set(sys.argv):
+        try:
+            store = serve_store(host, int(port))
+        except LaunchError as error:
+            sys.exit(str(error))
+        port = store.port
+    # torchrun reads each option from PET_NAME too, also when accelerate is the one to call it.
+    bracketed = f"[{host}]" if ":" in host else host
+    os.environ |= {"PET_RDZV_ENDPOINT": f"{bracketed}:{port}", "PET_RDZV_BACKEND": "static"}
+    os.environ |= {"PET_LOG_DIR": os.devnull, "PET_MAX_RESTARTS": "0", "PYTHONSAFEPATH": "1"}
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # a save may outlast 30 s
+    if sys.argv[0] == "accelerate":
+        from accelerate.commands.accelerate_cli import main as accelerate
+
+        accelerate()
+    else:
+        from torch.distributed.run import main as torchrun
+
+        torchrun()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Signals ask for a save and a stop. Nothing may outlive the process that started it."""
+
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+PR_SET_PDEATHSIG = 1
+
+
+class Signals:
+    """Records the signals that ask for a stop, from when it is made."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._interrupts = False
+        numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        self.received.append(number)
+        if self._interrupts and self.urgent:
+            self._interrupts = False
+            raise KeyboardInterrupt
+
+    @property
+    def urgent(self) -> bool:
+        """SIGUSR1 is an early warning: it lets a step be taken, so that each requeue gains."""
+        return any(number != signal.SIGUSR1 for number in self.received)
+
+    @property
+    def impatient(self) -> bool:
+        return self.received.count(signal.SIGINT) > 1
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For work that has nothing to save: an urgent signal raises KeyboardInterrupt."""
+        if self.urgent:
+            raise KeyboardInterrupt
+        self._interrupts = True
+        try:
+            yield
+        finally:
+            self._interrupts = False
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -1,0 +1,164 @@
+"""The workers of one node, as their launcher sees them."""
+
+import json
+import os
+import re
+import secrets
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import psutil
+
+from launcher.dispatch.link import ADDRESS, Outcome, encode, root_cause
+from launcher.dispatch.signals import Signals
+
+GRACE = 1.0  # seconds in which the other ranks may report, once one has failed
+PLACEMENT = ("RANK", "WORLD_SIZE")
+
+
+@contextmanager
+def start_workers(
+    command: list[str], count: int, environment: Mapping[str, str]
+) -> Iterator["Workers"]:
+    """Start workers, which import and then wait for orders. None is left when the block ends."""
+    name = f"launch-{secrets.token_hex(16)}"
+    inherited = {key: value for key, value in os.environ.items() if key not in PLACEMENT}
+    with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as log:
+        listener.bind("\0" + name)  # an abstract address leaves no file behind
+        listener.listen(socket.SOMAXCONN)
+        # torchrun's own complaints go to the log. Workers write everything to its standard output.
+        agent = subprocess.Popen(
+            command,
+            env={**inherited, **environment, ADDRESS: name, "LAUNCH_PID": str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            stderr=log,
+            start_new_session=True,
+        )
+        workers = Workers(agent, listener, log, count)
+        try:
+            yield workers
+        finally:
+            workers.kill()
+
+
+@dataclass
+class Workers:
+    agent: subprocess.Popen[bytes]
+    listener: socket.socket
+    log: IO[bytes]
+    count: int
+    unread: dict[socket.socket, bytes] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+    begun: bool = False
+
+    def supervise(self, orders: dict[str, Any], signals: Signals) -> Outcome:
+        """Give the orders, pass on a request to stop, and wait for the end."""
+        told_to_stop: set[socket.socket] = set()
+        while not self._over():
+            if signals.impatient or (signals.urgent and not self.begun):
+                return Outcome("stopped")
+            if signals.received:
+                if self.begun and not told_to_stop:
+                    _say("Saving after this step. Ctrl-C twice stops without saving.")
+                for line in self.unread.keys() - told_to_stop if self.begun else []:
+                    told_to_stop.add(line)
+                    with suppress(OSError):
+                        line.sendall(b".")
+            ready = select.select([self.listener, *self.unread], [], [], 0.05)[0]
+            if not ready and self.agent.poll() is not None:
+                self.outcomes.append(Outcome("killed"))
+                break
+            for line in ready:
+                if line is self.listener:
+                    self._accept(orders)
+                else:
+                    self._read(line)
+        outcome = root_cause(self.outcomes)
+        return self._explain_death() if outcome.kind == "killed" else outcome
+
+    def _over(self) -> bool:
+        failures = [outcome.time for outcome in self.outcomes if outcome.failed]
+        overdue = bool(failures) and time.time() > min(failures) + GRACE
+        return overdue or len(self.outcomes) >= self.count
+
+    def _accept(self, orders: dict[str, Any]) -> None:
+        line, _ = self.listener.accept()
+        _, user, _ = struct.unpack("3I", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user != os.geteuid():  # an abstract address has no permissions of its own
+            line.close()
+            return
+        self.unread[line] = b""
+        with suppress(OSError):  # a worker that has died shows as a closed line
+            line.sendall(encode(orders))
+
+    def _read(self, line: socket.socket) -> None:
+        received = b""
+        with suppress(OSError):
+            received = line.recv(2**16)
+        *messages, self.unread[line] = (self.unread[line] + received).split(b"\n")
+        self.begun |= b"{}" in messages
+        ends = [Outcome(**json.loads(message)) for message in messages if message != b"{}"]
+        if ends or not received:
+            self.outcomes += ends or [Outcome("killed")]
+            del self.unread[line]
+            line.close()
+
+    def _explain_death(self) -> Outcome:
+        """A worker that says nothing was killed, or never started. Only torchrun knows which."""
+        self._kill(self._descendants())
+        self.linger(5)
+        self.log.seek(0)
+        log = self.log.read().decode(errors="replace").strip()
+        found = re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log)
+        status = int(found[1]) if found else self.agent.returncode or 0
+        who = f"The worker of local rank {found[2]}" if found else "torchrun"
+        if status < 0:
+            hint = " The system does that when memory runs out." * (-status == signal.SIGKILL)
+            return Outcome("killed", f"{who} was killed by {signal.Signals(-status).name}.{hint}")
+        return Outcome("killed", f"{who} exited with status {status}." if found else log[-4000:])
+
+    def linger(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.agent.wait(seconds)
+
+    def kill(self) -> None:
+        descendants = self._descendants()
+        self.agent.kill()
+        self._kill(descendants)
+        self.agent.wait()
+        for line in self.unread:
+            line.close()
+
+    def _descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self.agent.poll() is None:
+                return psutil.Process(self.agent.pid).children(recursive=True)
+        return []
+
+    @staticmethod
+    def _kill(processes: list[psutil.Process]) -> None:
+        """Returns once they can no longer write to the run."""
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + 30
+        for process in processes:
+            with suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.01)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # after SIGHUP the terminal is gone, and the save must still happen
+        print(text, file=sys.stderr)

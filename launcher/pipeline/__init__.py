@@ -1,0 +1,1 @@
+"""The stages in order: preflight, data, plan, dispatch, train."""

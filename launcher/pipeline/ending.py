@@ -1,0 +1,67 @@
+"""How a launch ended: what is recorded, what is printed last, and the exit status."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher.dispatch.link import Outcome, root_cause
+from launcher.errors import RESUMABLE, LaunchError
+from launcher.files import json_bytes, write_whole
+from launcher.run.checkpoints import clear_drafts, saved_steps
+from launcher.run.folder import RunFolder
+from launcher.run.state import Phase, record_end
+
+PHASES: dict[str, Phase] = {"finished": "finished", "stopped": "stopped"}
+NODES_REPORT_WITHIN = 2.0  # seconds
+
+
+def say_finished_already(run: RunFolder) -> int:
+    print(f"This run has already finished. The result is in {run.final}", file=sys.stderr)
+    return 0
+
+
+def record(run: RunFolder, outcome: Outcome) -> None:
+    """For the run's owner, once no worker is left."""
+    clear_drafts(run)
+    record_end(run, PHASES.get(outcome.kind, "failed"), outcome.text or None)
+
+
+def conclude(run: RunFolder, outcome: Outcome) -> int:
+    if outcome.kind == "mistake":
+        raise LaunchError(outcome.text)
+    if outcome.kind == "finished":
+        text, status = f"Finished. The result is in {run.final}", 0
+    elif outcome.kind == "stopped":
+        steps = saved_steps(run)
+        saved = f"with step {steps[-1]} saved" if steps else "before any step was saved"
+        text, status = f"Stopped {saved}. The same command resumes.", RESUMABLE
+    else:
+        text, status = outcome.text.rstrip(), 1
+    with suppress(OSError):  # the terminal may have been closed
+        print(text, file=sys.stderr)
+    return status
+
+
+def forget_node_reports(run: RunFolder) -> None:
+    for path in _node_reports(run):
+        path.unlink()
+
+
+def tell_node_zero(run: RunFolder, node: int, outcome: Outcome) -> None:
+    with suppress(OSError):
+        report = asdict(outcome) | {"text": f"On node {node}: {outcome.text}"}
+        write_whole(run.path / f".failure-{node}.json", json_bytes(report))
+
+
+def cause_among_nodes(run: RunFolder, own: Outcome) -> Outcome:
+    """When another node fails, this one sees only a broken connection."""
+    time.sleep(NODES_REPORT_WITHIN)
+    others = [Outcome(**json.loads(path.read_bytes())) for path in _node_reports(run)]
+    return root_cause([own, *others])
+
+
+def _node_reports(run: RunFolder) -> list[Path]:
+    return list(run.path.glob(".failure-*.json"))

@@ -1,0 +1,154 @@
+"""`launch RECIPE`: be a worker, a node's launcher, the head of an allocation, or submit a job.
+
+The stages are imported late, so that the workers start on their own imports first.
+"""
+
+import os
+import sys
+
+from launcher.dispatch import job, placement, slurm
+from launcher.dispatch.agent import PYTHON, agent_command
+from launcher.dispatch.link import Outcome
+from launcher.dispatch.placement import Node
+from launcher.dispatch.signals import Signals
+from launcher.dispatch.workers import Workers, start_workers
+from launcher.errors import RESUMABLE
+from launcher.files import write_whole
+from launcher.pipeline import ending
+from launcher.pipeline.request import Request
+from launcher.plan.hardware import Hardware, detect_hardware, worker_environment
+from launcher.recipe import Recipe
+from launcher.run.checkpoints import explain_write_errors
+from launcher.run.folder import RunFolder
+from launcher.run.lock import owning
+from launcher.run.state import read_state, record_end, update_state
+
+SUBMITTER_LEAVES_WITHIN = 60  # seconds: a job may start while its submitter still has the lock
+
+
+def launch(request: Request) -> int:
+    """Returns the exit status."""
+    placement.adopt_slurm_task()
+    if placement.is_worker():
+        from launcher.pipeline.worker import work_for_another_launcher
+
+        return work_for_another_launcher(request)
+    signals = Signals()
+    try:
+        if spans_allocation():
+            status = _run_across_allocation(request, signals)
+        elif submits(request.recipe):
+            with signals.interrupting():
+                return _submit(request)
+        else:
+            status = _run_node(request, signals)
+    except KeyboardInterrupt:
+        status = ending.conclude(request.run, Outcome("stopped"))
+    if status == RESUMABLE and slurm.is_submitted_job() and not slurm.in_step():
+        slurm.requeue_if_out_of_time(signals)
+    return status
+
+
+def spans_allocation() -> bool:
+    return slurm.needs_srun() and not placement.is_placed()
+
+
+def submits(recipe: Recipe) -> bool:
+    return recipe.run.launcher == "slurm" and not slurm.in_allocation()
+
+
+def node_command(request: Request) -> list[str]:
+    return [*PYTHON, "-m", "launcher", *request.arguments, *["--overwrite"] * request.overwrite]
+
+
+def _run_node(request: Request, signals: Signals) -> int:
+    recipe, run = request.recipe, request.run
+    node = placement.locate_node(recipe.run.nodes)
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and recipe.run.processes == "auto":
+        os.environ.setdefault("LOCAL_WORLD_SIZE", "1")  # `accelerate launch` was asked for just one
+    hardware = detect_hardware(recipe)
+    command = agent_command(recipe.run.launcher, node, hardware.processes, request.arguments)
+    started = start_workers(command, hardware.processes, worker_environment(hardware))
+    if node.rank:
+        if request.looks_finished:
+            return ending.say_finished_already(run)
+        with started as workers:
+            outcome = _supervise(workers, request, node, signals)
+        return ending.conclude(run, outcome)
+
+    with owning(run, SUBMITTER_LEAVES_WITHIN if slurm.is_submitted_job() else 1):
+        if request.looks_finished and not _prepare(request, node, hardware, signals):
+            return ending.say_finished_already(run)
+        with started as workers:
+            _prepare(request, node, hardware, signals)
+            outcome = _supervise(workers, request, node, signals)
+        if outcome.failed and node.count > 1:
+            outcome = ending.cause_among_nodes(run, outcome)
+        ending.record(run, outcome)
+        from launcher.pipeline.prepare import write_report
+
+        write_report(run)
+    return ending.conclude(run, outcome)
+
+
+def _prepare(request: Request, node: Node, hardware: Hardware, signals: Signals) -> bool:
+    with signals.interrupting():
+        from launcher.pipeline.fit import plan_here
+        from launcher.pipeline.prepare import prepare
+
+        ranks = hardware.processes * node.count
+        ending.forget_node_reports(request.run)
+        return prepare(request, lambda folder: plan_here(request.recipe, folder, hardware, ranks))
+
+
+def _supervise(workers: Workers, request: Request, node: Node, signals: Signals) -> Outcome:
+    orders = {"recipe": request.recipe.model_dump(mode="json"), "run": str(request.run.path)}
+    outcome = workers.supervise(orders, signals)
+    if outcome.kind == "killed" and signals.urgent:
+        return Outcome("stopped")  # the save outlasted the grace period
+    if outcome.failed and node.rank:
+        ending.tell_node_zero(request.run, node.rank, outcome)
+    elif not outcome.failed and node.count > 1 and workers.begun and not signals.impatient:
+        workers.linger(60)  # node 0's torchrun serves the others until they have all ended
+    return outcome
+
+
+def _run_across_allocation(request: Request, signals: Signals) -> int:
+    """Start one launch on each node. That of the first prepares and owns the run."""
+    before = read_state(request.run)
+    status = slurm.run_on_nodes(node_command(request), signals)
+    state = read_state(request.run)
+    if status and state and state != before and state.phase == "failed":
+        print(f"The run failed. {state.error}", file=sys.stderr)  # the cause comes last
+        return 1 if status == RESUMABLE else status
+    return RESUMABLE if status and signals.received else status
+
+
+def _submit(request: Request) -> int:
+    recipe, run = request.recipe, request.run
+    job.job_script(recipe, run, 0)  # a bad option, or no Slurm, fails before anything is fetched
+    slurm.ask("sbatch", "--version")
+
+    from launcher.data import open_data
+    from launcher.pipeline.fit import plan_for_job
+    from launcher.pipeline.prepare import prepare
+    from launcher.plan.planner import checkpoint_bytes
+    from launcher.plan.shape import shape_of_folder
+
+    def check_fit(folder: RunFolder) -> None:
+        plan_for_job(recipe, shape_of_folder(folder.base), open_data(folder.data))
+
+    with owning(run):
+        if not prepare(request, check_fit):
+            return ending.say_finished_already(run)
+        record_end(run, "stopped")  # unless the job is accepted
+        with explain_write_errors(run):
+            script = job.job_script(
+                recipe, run, checkpoint_bytes(recipe, shape_of_folder(run.base))
+            )
+            run.logs.mkdir(exist_ok=True)
+            write_whole(run.job_script, script.encode())
+            number = slurm.submit(run.job_script)
+            update_state(run, phase="queued", job=number)
+    print(f"Submitted Slurm job {number}\nLog: {job.log_path(recipe, run, number)}")
+    return 0

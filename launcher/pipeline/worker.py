@@ -1,0 +1,152 @@
+"""One rank, from its start to the training loop and back."""
+
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from launcher.dispatch.link import Link, Outcome
+from launcher.dispatch.rendezvous import Meeting
+from launcher.dispatch.signals import Signals, die_with_parent
+from launcher.errors import RESUMABLE, LaunchError
+from launcher.pipeline import ending
+from launcher.pipeline.request import Request
+from launcher.plan.hardware import detect_hardware, worker_environment
+from launcher.recipe import Recipe
+from launcher.run.checkpoints import explain_write_errors
+from launcher.run.folder import RunFolder
+from launcher.run.lock import owning
+from launcher.run.state import State, read_state
+
+LOOP = "launcher.train.loop"
+SHARED_WITHIN = 90  # seconds: NFS may show a client an old folder for a minute
+
+
+def work_for_our_launcher() -> NoReturn:
+    die_with_parent()
+    signals = Signals()
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # torchrun's standard error is only a log
+    link = Link()
+
+    def work() -> Outcome:
+        import_module(LOOP)  # while the launcher prepares
+        orders = link.orders()
+        recipe, run = Recipe.model_validate(orders["recipe"]), RunFolder(Path(orders["run"]))
+        agreed = _agree(Meeting(), recipe, run)
+        link.begin()
+        return _train(agreed, run, lambda: link.stop_requested() or bool(signals.received))
+
+    outcome = _attempt(work)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    link.end(outcome)
+    os._exit(0)  # the launcher has the outcome, and tearing down torch takes a second or hangs
+
+
+def work_for_another_launcher(request: Request) -> int:
+    """Under the user's own torchrun, accelerate or srun, where rank 0 prepares and owns the run."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    signals = Signals()
+    recipe, run, first = request.recipe, request.run, os.environ["RANK"] == "0"
+    with ExitStack() as stack:
+        try:
+            with signals.interrupting():
+                os.environ.update(worker_environment(detect_hardware(recipe)))
+                meeting = Meeting()
+                if first:
+                    stack.enter_context(owning(run))
+                    if not _prepare(request):
+                        return ending.say_finished_already(run)
+                elif request.looks_finished:
+                    return 0
+                import_module(LOOP)
+                agreed = _agree(meeting, recipe, run)
+        except KeyboardInterrupt:
+            return RESUMABLE
+        outcome = _attempt(lambda: _train(agreed, run, lambda: bool(signals.received)))
+        if first:
+            from launcher.pipeline.prepare import write_report
+
+            ending.record(run, outcome)
+            write_report(run)
+    if outcome.failed:
+        _tell_torchrun(outcome.text)
+    elif not first:
+        return 0  # any other status would have torchrun end rank 0 and blame this rank
+    return ending.conclude(run, outcome)
+
+
+def _prepare(request: Request) -> bool:
+    from launcher.pipeline.fit import plan_here
+    from launcher.pipeline.prepare import prepare
+
+    hardware, ranks = detect_hardware(request.recipe), int(os.environ["WORLD_SIZE"])
+    try:
+        return prepare(request, lambda folder: plan_here(request.recipe, folder, hardware, ranks))
+    except LaunchError as error:
+        _tell_torchrun(str(error))
+        raise
+
+
+def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
+    """Wait for rank 0, and check that this rank has the same recipe and the same folder."""
+    from launcher.pipeline.changes import setting_changes
+
+    if os.environ["RANK"] == "0":
+        meeting.announce(json.dumps([_launch_id(run), recipe.model_dump(mode="json")]))
+        return recipe
+    heard = meeting.hear()
+    if heard is None:
+        raise LaunchError("Rank 0 ended before training began. Its output has the cause.")
+    launch_id, values = json.loads(heard)
+    agreed = Recipe.model_validate(values)
+    if differences := setting_changes(agreed, recipe, run):
+        listed = "; ".join(differences.values())
+        raise LaunchError(
+            f"This node's recipe differs from node 0's ({listed}). Give both the same."
+        )
+    deadline = time.monotonic() + SHARED_WITHIN
+    while _launch_id(run) != launch_id:
+        if time.monotonic() > deadline:
+            raise LaunchError(
+                f"output: {run.path} on {os.uname().nodename} is not the folder that node 0 "
+                "prepared. Put `output` on a file system that all nodes share."
+            )
+        time.sleep(0.2)
+    return agreed
+
+
+def _launch_id(run: RunFolder) -> str:
+    return (read_state(run) or State()).launch_id
+
+
+def _train(recipe: Recipe, run: RunFolder, stop_requested: Callable[[], bool]) -> Outcome:
+    from launcher.pipeline.fit import plan_here
+    from launcher.train.loop import train
+
+    plan = plan_here(recipe, run, detect_hardware(recipe), int(os.environ["WORLD_SIZE"]))
+    with explain_write_errors(run):
+        return Outcome("finished" if train(recipe, run, plan, stop_requested) else "stopped")
+
+
+def _attempt(work: Callable[[], Outcome]) -> Outcome:
+    try:
+        return work()
+    except LaunchError as error:
+        return Outcome("mistake", str(error))
+    except Exception:  # noqa: BLE001 (whatever it is, it must be the last thing printed)
+        return Outcome("crash", f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc()}")
+
+
+def _tell_torchrun(text: str) -> None:
+    """torchrun ends its own report with what this file holds."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": text, "timestamp": str(int(time.time()))}
+        Path(path).write_text(json.dumps({"message": {"message": text, "extraInfo": details}}))

@@ -1,0 +1,46 @@
+"""`RUN/run.json`: what marks a folder as a run, and what last happened to it."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from launcher.files import json_bytes, write_whole
+from launcher.run.folder import RunFolder
+
+Phase = Literal["preparing", "queued", "running", "stopped", "failed", "finished"]
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Phase = "stopped"
+    launch_id: str = ""
+    host: str = ""
+    pid: int = 0
+    job: str | None = None
+    """The Slurm job that the run was submitted as."""
+    total_steps: int | None = None
+    error: str | None = None
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of the local files that `tokenizer.path` and `tokenizer.chat_template` name."""
+
+
+def read_state(run: RunFolder) -> State | None:
+    try:
+        return State(**json.loads(run.state.read_bytes())["launch"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def is_run(run: RunFolder) -> bool:
+    return read_state(run) is not None or (run.recipe.is_file() and run.preflight.is_file())
+
+
+def update_state(run: RunFolder, **changes: Any) -> None:
+    state = replace(read_state(run) or State(), **changes)
+    write_whole(run.state, json_bytes({"launch": asdict(state)}))
+
+
+def record_end(run: RunFolder, phase: Phase, error: str | None = None) -> None:
+    with suppress(OSError):  # a full disk may be why it ended, and that is the error to show
+        update_state(run, phase=phase, error=error)
