@@ -1,0 +1,18 @@
+"""Files, to conversations, to token ids and targets, to the steps of an epoch."""
+
+from launcher.data.cache import Dataset, Examples, Sequence, open_data
+from launcher.data.display import sample_with_mask, show_summary
+from launcher.data.examples import encode_prompt
+from launcher.data.prepare import data_changes, prepare_data
+
+__all__ = [
+    "Dataset",
+    "Examples",
+    "Sequence",
+    "data_changes",
+    "encode_prompt",
+    "open_data",
+    "prepare_data",
+    "sample_with_mask",
+    "show_summary",
+]

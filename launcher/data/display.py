@@ -1,0 +1,165 @@
+"""Showing prepared data to people."""
+
+import re
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import tokenizers
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from launcher.data.cache import NOTES, TOKENIZER, Dataset, Examples, Sequence, open_data
+from launcher.report.terminal import console
+
+Item = TypeVar("Item")
+
+SKIPPED = ("empty", "too long", "in the evaluation data")
+KEPT = {
+    "duplicate": "duplicate, kept",
+    "shortened": "shortened by whole turns",
+    "unused turn": "with a turn that is not trained",
+    "typed marker": "with a marker typed as text",
+}
+LOG_SECONDS = 30
+PREFIX_SAMPLE = 2000  # examples
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def counting(items: Iterator[Item], title: str) -> Iterator[Item]:
+    """Pass rows through, with a progress bar on a terminal and now and then a line in a log."""
+    columns = TextColumn(title), BarColumn(), TextColumn("{task.completed:,} rows")
+    with Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task, logged = progress.add_task(title, total=None), time.monotonic()
+        for count, item in enumerate(items, start=1):
+            yield item
+            if count % 256 == 0:
+                progress.update(task, completed=count)
+                if not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
+                    console.print(f"{title}: {count:,} rows")
+                    logged = time.monotonic()
+
+
+def show_summary(dataset: Dataset, out: Console = console, *, name_notes: bool = True) -> None:
+    summary, train = dataset.summary, dataset.train
+    tokens = int(train.token_counts.sum())
+    held_out = f", {len(dataset.eval):,} held out" if dataset.eval else ""
+    out.print(
+        f"Data: {len(train):,} examples{held_out}; {tokens:,} tokens, of which "
+        f"{summary['target_tokens']:,} are targets; longest {train.longest_sequence:,}, "
+        f"limit {summary['max_length']:,}"
+    )
+    for lines in (
+        [_file_line(file) for file in summary["files"]],
+        [f"left out {line}" for line in summary["left_out"]],
+    ):
+        more = [f"and {len(lines) - 8:,} more"] * (len(lines) > 8)
+        for line in lines[:8] + more:
+            out.print(f"  {_printable(line)}")
+    for kind, (count, first) in summary["notes"].items():
+        line = f"  {count:,} {KEPT.get(kind, f'skipped, {kind}')} (first: {first})"
+        out.print(_printable(line), style="yellow")
+    if summary["notes"] and name_notes:
+        out.print(f"  Each is listed in {dataset.folder / NOTES}")
+
+
+def _file_line(file: dict) -> str:
+    columns = ", ".join(
+        part if part == column else f"{column} as {part}"
+        for part, column in file["columns"].items()
+    )
+    ignored = f"; ignored {', '.join(file['ignored'])}" if file["ignored"] else ""
+    return f"{file['name']}: {file['rows']:,} rows" + (
+        f"; read {columns}{ignored}" if columns else ""
+    )
+
+
+def sample_with_mask(folder: Path) -> list[tuple[str, bool]]:
+    """The first example, as runs of text that are or are not targets."""
+    runs = _runs(open_data(folder).train.sequences(0)[-1], _decoder(folder), set())
+    return [(text, is_target) for text, is_target, _ in runs]
+
+
+def show_examples(folder: Path, examples: Examples, count: int, out: Console) -> None:
+    """Without colour, as in a pipe, brackets stand around the targets."""
+    decoder = _decoder(folder)
+    added = decoder.get_added_tokens_decoder().items()
+    special = {index for index, token in added if token.content.strip()}
+    opening, closing = ("", "") if out.color_system and not out.no_color else ("⟦", "⟧")
+    key = (f"{opening}target{closing}", "green"), "  ", ("context", "dim"), "  "
+    out.print(Text.assemble(*key, ("special token", "reverse") if not opening else ""))
+    for index in range(min(count, len(examples))):
+        sequences = examples.sequences(index)
+        for number, sequence in enumerate(sequences, start=1):
+            part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
+            counts = f"{len(sequence.ids):,} tokens, {sequence.targets.sum():,} targets"
+            out.print(_printable(f"\n── {examples.origin(index)}{part}: {counts}"), style="bold")
+            shown, inside = Text(), False
+            for text, is_target, is_special in _runs(sequence, decoder, special):
+                shown.append((opening if is_target else closing) * (is_target != inside))
+                style = ("green" if is_target else "dim") + " reverse" * is_special
+                shown.append(_printable(text), style)
+                inside = is_target
+            out.print(shown.append(closing * inside))
+
+
+def show_lengths(examples: Examples, out: Console) -> None:
+    lengths = examples.token_counts
+    width = -(-int(lengths.max() - lengths.min() + 1) // 10)
+    counts = np.bincount((lengths - lengths.min()) // width)
+    out.print("Tokens per example")
+    for number, count in enumerate(counts):
+        low = int(lengths.min()) + number * width
+        bar = "█" * -(-40 * int(count) // int(counts.max()))
+        out.print(f"  {low:>7,} to {low + width - 1:<7,} {count:>9,} {bar}")
+    out.print(f"Tokens in common prefixes: {common_prefix_share(examples):.1%}")
+
+
+def common_prefix_share(examples: Examples) -> float:
+    """The share of tokens that repeat the start of another sequence, in an even sample."""
+    chosen = range(0, len(examples), -(-len(examples) // PREFIX_SAMPLE))
+    sequences = [sequence.ids for index in chosen for sequence in examples.sequences(index)]
+    sequences.sort(key=np.ndarray.tobytes)
+    shared = 0
+    for one, other in pairwise(sequences):
+        same = one[: len(other)] == other[: len(one)]
+        shared += len(same) if same.all() else int(same.argmin())
+    return shared / sum(map(len, sequences))
+
+
+def _decoder(folder: Path) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+
+
+def _runs(
+    sequence: Sequence, decoder: tokenizers.Tokenizer, special: set[int]
+) -> Iterator[tuple[str, bool, bool]]:
+    """Stretches of text, each with whether it is a target and whether it is special."""
+    ids = sequence.ids.tolist()
+    kinds = [
+        (bool(target), index in special)
+        for index, target in zip(ids, sequence.targets, strict=True)
+    ]
+    cuts = [0, *(at for at in range(1, len(ids)) if kinds[at] != kinds[at - 1]), len(ids)]
+    previous = 0
+    for start, end in pairwise(cuts):
+        # Decoded alone, a stretch would lose its leading space as a dummy prefix.
+        before = decoder.decode(ids[previous:start], skip_special_tokens=False)
+        text = decoder.decode(ids[previous:end], skip_special_tokens=False)
+        yield text[len(before) :], *kinds[start]
+        previous = start
+
+
+def _printable(text: str) -> str:
+    """Control characters in the data must not drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,0 +1,122 @@
+"""Text with spans of characters, to token ids with spans of tokens."""
+
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from tokenizers import Encoding
+
+from launcher.data.markers import BREAK, LiteralTokenizer, any_of
+from launcher.tokenizer import Tokenizer
+
+Span = tuple[int, int]
+SLICE = 2**16  # characters
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    text: str
+    spans: tuple[Span, ...]  # the characters to train on
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: "array[int]"
+    spans: tuple[Span, ...]  # the tokens to train on
+
+
+class Encoder:
+    """Gives the ids that the tokenizer gives for a whole passage, and BOS where that is missing.
+
+    The tokenizer starts afresh at a special token, so a passage may be cut just before one.
+    A system prompt or a history that many passages share is then encoded once.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, markers: set[str]):
+        self._tokenizer, self._markers = tokenizer, markers
+        self._backend = backend = tokenizer.backend
+        added = backend.get_added_tokens_decoder()
+        cuts = [
+            token.content
+            for token in added.values()
+            if token.content in markers
+            and not (token.lstrip or token.single_word or (token.normalized and backend.normalizer))
+            and not any(token.content in other.content[1:] for other in added.values())
+        ]
+        self._cut = re.compile(f"(?={any_of(cuts)})")
+        self._swallows_space = {index for index, token in added.items() if token.rstrip}
+        self._bos = tokenizer.id_of("bos_token") if tokenizer.adds_bos else None
+
+    @cached_property
+    def _literal(self) -> LiteralTokenizer:
+        return LiteralTokenizer(self._tokenizer, self._markers)
+
+    def encode(self, passages: Sequence[Passage]) -> list[Tokens]:
+        cut = [self._cut.split(passage.text) for passage in passages]
+        distinct = list({piece: None for pieces in cut for piece in pieces})
+        usual = [piece for piece in distinct if BREAK not in piece]
+        encodings = self._backend.encode_batch(usual, add_special_tokens=False)
+        known = {
+            piece: (array("i", encoding.ids), encoding)
+            for piece, encoding in zip(usual, encodings, strict=True)
+        }
+        for piece in distinct:
+            if piece not in known:
+                encoding = self._literal.backend.encode(piece, add_special_tokens=False)
+                known[piece] = array("i", self._literal.true_ids(encoding.ids)), encoding
+        return [
+            self._join(pieces, [known[piece] for piece in pieces], passage.spans)
+            for pieces, passage in zip(cut, passages, strict=True)
+        ]
+
+    def far_exceeds(self, text: str, limit: int) -> bool:
+        """Whether text is surely over `limit` tokens. It encodes no more than it must."""
+        count = 0
+        for start in range(0, len(text) if len(text) > limit else 0, SLICE):
+            piece = text[start : start + SLICE].replace(BREAK, "")
+            # A cut can add tokens: as many as the longest token has characters.
+            count += len(self._backend.encode(piece)) - 256
+            if count > limit:
+                return True
+        return False
+
+    def _join(
+        self,
+        pieces: list[str],
+        encoded: list[tuple["array[int]", Encoding]],
+        spans: tuple[Span, ...],
+    ) -> Tokens:
+        ids, token_starts = array("i"), []
+        for piece_ids, _ in encoded:
+            token_starts.append(len(ids))
+            ids += piece_ids
+        starts = [0, *accumulate(map(len, pieces))]
+
+        def token_at(character: int) -> int:
+            index = bisect_right(starts, character) - 1
+            return token_starts[index] + _token_at(encoded[index][1], character - starts[index])
+
+        shift = int(self._bos is not None and self._bos not in ids[:2])
+        token_spans = []
+        for start, end in spans:
+            # A token that holds any character of an answer is a target, unless it is a marker
+            # that only swallowed the answer's leading space.
+            first, last = token_at(start), min(token_at(end - 1), len(ids) - 1)
+            if start and first < last and ids[first] in self._swallows_space:
+                first += token_at(start - 1) == first
+            token_spans.append((max(first + shift, 1), last + 1 + shift))
+        if shift and self._bos is not None:
+            ids.insert(0, self._bos)
+        return Tokens(ids, tuple(token_spans))
+
+
+def _token_at(encoding: Encoding, character: int) -> int:
+    """The token that holds a character or, if the tokenizer dropped that, the next one."""
+    token = encoding.char_to_token(character)
+    if token is None:
+        return bisect_right([end for _, end in encoding.offsets], character)
+    return token

@@ -1,0 +1,74 @@
+"""The rows of several files, each with the layout of its columns."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from launcher.data.columns import Layout, UnknownLayout, find_layout, plain
+from launcher.data.containers import read_rows
+from launcher.data.rows import Row, Source
+from launcher.errors import LaunchError
+
+LOOKAHEAD = 20  # rows whose columns stand for the file's
+
+
+class Reader:
+    def __init__(self, mapping: Layout, left_out: list[str]):
+        self._mapping, self._left_out = mapping, left_out
+        self._mapping_applied = False
+        self.files: list[dict[str, Any]] = []  # what was read from each, for the summary
+
+    def rows(self, sources: list[Source], *, alone: bool) -> Iterator[tuple[Row, Layout]]:
+        """Unless a file is `alone`, `data.columns` may be meant for another."""
+        for source in sources:
+            rows = read_rows(source, self._mapping, self._left_out)
+            first = list(islice(rows, LOOKAHEAD))
+            columns = list({column: None for row in first for column in row.cells})
+            mapped = {plain(column) for column in self._mapping.values() if column}
+            applies = alone or not mapped or not mapped.isdisjoint(map(plain, columns))
+            self._mapping_applied |= applies
+            yield from self._laid_out(source, chain(first, rows), columns, applies)
+
+    def check_mapping_was_used(self) -> None:
+        if not self._mapping_applied:
+            names = ", ".join(filter(None, self._mapping.values()))
+            raise LaunchError(f"data.columns: no file that was read has a column named {names}.")
+
+    def _laid_out(
+        self, source: Source, rows: Iterator[Row], columns: list[str], mapped: bool
+    ) -> Iterator[tuple[Row, Layout]]:
+        mapping = self._mapping if mapped else {}
+        report: dict[str, Any] = {"name": source.name, "rows": 0, "columns": {}, "ignored": []}
+        self.files.append(report)
+        layouts: dict[tuple[Any, ...], Layout] = {}
+        for row in rows:
+            # A table that mixes shapes has every column in every row, and leaves some null.
+            names = tuple(name for name, cell in row.cells.items() if cell is not None)
+            if names not in layouts:
+                if len(layouts) > 1000:
+                    layouts.clear()
+                layouts[names] = layout = _layout(row, names, columns, mapping)
+                used = report["columns"] = layout | report["columns"]
+                ignored = [*report["ignored"], *(n for n in names if n not in layout.values())]
+                report["ignored"] = [n for n in dict.fromkeys(ignored) if n not in used.values()][
+                    :20
+                ]
+            report["rows"] += 1
+            yield row, layouts[names]
+
+
+def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Layout) -> Layout:
+    """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
+    try:
+        layout = find_layout(dict.fromkeys([*columns, *names]), mapping)
+    except UnknownLayout as error:
+        layout, problem = None, error
+    else:
+        if not names or not set(names).isdisjoint(layout.values()):
+            return layout
+    try:
+        return find_layout(names, mapping)
+    except UnknownLayout as error:
+        if layout and set(names) <= set(columns) and len(names) < len(layout):
+            return layout
+        raise LaunchError(f"{row.origin}: {error if layout else problem}") from None

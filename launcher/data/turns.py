@@ -1,0 +1,174 @@
+"""Where the answers lie in what a chat template prints.
+
+Nothing is searched for in the text, since an answer may be trimmed, or occur in its own prompt.
+An answer is what the template adds to the prompt that inference would give it.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import date
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+from launcher.data.conversation import Conversation, Message
+from launcher.data.encode import Passage, Span
+from launcher.data.markers import BREAK, ESCAPED_BREAK, any_of, is_reasoning_tag
+from launcher.tokenizer import Tokenizer
+from launcher.tokenizer.template import ChatTemplate, TemplateRejected, bundled_template
+
+QUESTION, ANSWER = "Qz7question", "Qz7answer"
+WINDOW = 8  # answers that are rendered together in a long conversation
+_TAG = re.compile(r"<[^<>\s]+>")
+
+
+@dataclass(frozen=True)
+class Closing:
+    """How the template ends a last answer."""
+
+    trailer: str  # printed after the end-of-turn token, and not trained
+    missing_stop: str = ""  # to add after an answer, if the template prints no such token
+    missing_call_stop: str = ""  # and after a tool call
+
+
+class Turns:
+    def __init__(self, tokenizer: Tokenizer, today: date | None = None):
+        source = tokenizer.chat_template or bundled_template("alpaca")
+        self._template = ChatTemplate(source, tokenizer.named_tokens, today)
+        added = tokenizer.backend.get_added_tokens_decoder().values()
+        tokens = [token.content for token in added if token.content.strip()]
+        self._token = any_of(text for text in tokens if not is_reasoning_tag(text))
+        exchange = [_said("user", QUESTION), _said("assistant", ANSWER)]
+        self.sample = self.render([*exchange, _said("user", QUESTION)], prompt=True)
+        self._closing = self._find_closing(exchange, tokenizer.named_tokens.get("eos_token", ""))
+
+    def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+        text = self._template.render(messages, tools=tools, add_generation_prompt=prompt)
+        return text.replace(ESCAPED_BREAK, BREAK)
+
+    def passages(self, chat: Conversation, too_long: Callable[[str], bool]) -> list[Passage]:
+        """One passage, or several where the template rewrites an answer once it is history.
+
+        In a long conversation, answers after one that is `too_long` may be left out.
+        """
+        if len(chat.answers) > 2 * WINDOW and (whole := self._by_windows(chat)):
+            return [whole]
+        return list(self._by_answers(chat, too_long))
+
+    def _by_answers(self, chat: Conversation, too_long: Callable[[str], bool]) -> Iterator[Passage]:
+        text, spans = "", list[Span]()
+        for count, index in enumerate(chat.answers, start=1):
+            following, span = self._answer(chat, index)
+            if spans and not (
+                span[0] >= spans[-1][1] and following.startswith(text[: spans[-1][1]])
+            ):
+                yield Passage(text, tuple(spans))
+                spans = []
+            text = following
+            spans.append(span)
+            if count >= WINDOW and count.bit_count() == 1 and too_long(text):
+                break
+        yield Passage(text, tuple(spans))
+
+    def _by_windows(self, chat: Conversation) -> Passage | None:
+        """The same result in linear time, for a template that leaves history alone.
+
+        Each window of turns is rendered behind the first exchange only. The result stands only
+        if the windows add up to the whole conversation, character for character.
+        """
+        messages, trained = chat.messages, set(chat.answers)
+        ends = [i + 1 for i in chat.answers[:-1] if messages[i + 1]["role"] == "user"]
+        ends = [*ends[::WINDOW], chat.answers[-1] + 1]
+        opening = [index for index in chat.answers if index < ends[0]]
+        text, spans = "", list[Span]()
+        for start, end in pairwise(ends):
+            moved = [i - start + ends[0] for i in range(start, end) if i in trained]
+            turns = messages[: ends[0]] + messages[start:end]
+            window = Conversation(turns, opening + moved, chat.tools)
+            try:
+                passage, *others = self._by_answers(window, lambda _: False)
+            except TemplateRejected:
+                return None
+            if others:
+                return None
+            cut = passage.spans[len(opening) - 1][1]
+            if not spans:
+                text, spans = passage.text[:cut], list(passage.spans[: len(opening)])
+            shift = len(text) - cut
+            spans += [(a + shift, b + shift) for a, b in passage.spans[len(opening) :]]
+            text += passage.text[cut : passage.spans[-1][1]]
+        whole, last = self._answer(chat, chat.answers[-1])
+        agrees = spans and spans[-1] == last and whole.startswith(text)
+        return Passage(whole, tuple(spans)) if agrees else None
+
+    def _answer(self, chat: Conversation, index: int) -> tuple[str, Span]:
+        """The conversation up to and including an answer, and the span of that answer."""
+        prompt = self.render(chat.messages[:index], chat.tools, prompt=True)
+        text = self.render(chat.messages[: index + 1], chat.tools)
+        start = len(prompt)
+        if not text.startswith(prompt):
+            text, start = self._reconcile(chat, index, prompt, text)
+        closing = self._closing
+        if closing.missing_stop:
+            calls = "tool_calls" in chat.messages[index]
+            text += closing.missing_call_stop if calls else closing.missing_stop
+        end = len(text.removesuffix(closing.trailer).rstrip())
+        if end <= start:
+            raise TemplateRejected("the chat template drops an answer")
+        return text, (start, end)
+
+    def _reconcile(self, chat: Conversation, index: int, prompt: str, text: str) -> tuple[str, int]:
+        """Where the answer starts, if the prompt for it is not how the finished turn begins."""
+        history = chat.messages[:index]
+        shared = len(commonprefix([prompt, text]))
+        bare = self.render([*history, _said("assistant", ANSWER)], chat.tools)
+        place = bare.rfind(ANSWER)
+        if shared < len(commonprefix([prompt, self.render(history, chat.tools)]).rstrip()):
+            # Earlier turns differ: some templates show the system prompt only while they prompt.
+            ending = prompt[-8:]
+            found = text.rfind(ending, 0, max(place, 0))
+            if found < 0:
+                raise TemplateRejected("the chat template's prompt does not lead to its answer")
+            return prompt + text[found + len(ending) :], len(prompt)
+        # Only the opening of the answer differs, as when the prompt begins a reasoning block.
+        for tag in _TAG.finditer(prompt, max(0, shared - 64)):
+            if tag.start() < shared < tag.end():
+                shared = tag.start()
+        if "reasoning_content" in chat.messages[index] or not 0 <= place <= shared:
+            return text, shared
+        if len(_TAG.findall(prompt, place)) > 1:  # an empty block, opened and closed
+            return prompt + text[place:], len(prompt)
+        return text, place
+
+    def _find_closing(self, exchange: list[Message], eos: str) -> Closing:
+        if ANSWER not in (text := self.render(exchange)):
+            raise TemplateRejected("the chat template drops the text of a plain answer")
+        last = text.rpartition(ANSWER)[2]
+        between = self.sample.rpartition(ANSWER)[2].partition(QUESTION)[0]
+        # Tokens in a row end the turn together, but one before a role's name opens the next.
+        stop = re.compile(f"(?:{self._token})(?:(?:{self._token})(?!\\w))*")
+        if found := stop.search(commonprefix([last, between])) or stop.search(last):
+            end = found.start() + len(eos) if eos and found[0].startswith(eos) else found.end()
+            return Closing(trailer=last[end:])
+        # With no such token, a model stops at the one that opens the next turn, or else at EOS.
+        opener = re.match(self._token, between.removeprefix(last))
+        if not opener and not eos:
+            raise TemplateRejected("neither the chat template nor an EOS token ends an answer")
+        after_answer = opener[0] if opener else eos
+        return Closing("", after_answer, (opener and self._result_opener()) or after_answer)
+
+    def _result_opener(self) -> str | None:
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        asked = [_said("user", QUESTION), _said("assistant", "") | {"tool_calls": [call]}]
+        result = _said("tool", ANSWER) | {"tool_call_id": call["id"], "name": "f"}
+        try:
+            added = self.render([*asked, result]).removeprefix(self.render(asked))
+        except TemplateRejected:
+            return None
+        opener = re.match(self._token, added)
+        return opener[0] if opener else None
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
