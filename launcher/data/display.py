@@ -50,7 +50,7 @@ def counting(items: Iterator[Item], title: str) -> Iterator[Item]:
                     logged = time.monotonic()
 
 
-def show_summary(dataset: Dataset, out: Console = console, *, name_notes: bool = True) -> None:
+def show_summary(dataset: Dataset, out: Console = console) -> None:
     summary, train = dataset.summary, dataset.train
     tokens = int(train.token_counts.sum())
     held_out = f", {len(dataset.eval):,} held out" if dataset.eval else ""
@@ -69,8 +69,14 @@ def show_summary(dataset: Dataset, out: Console = console, *, name_notes: bool =
     for kind, (count, first) in summary["notes"].items():
         line = f"  {count:,} {KEPT.get(kind, f'skipped, {kind}')} (first: {first})"
         out.print(_printable(line), style="yellow")
-    if summary["notes"] and name_notes:
-        out.print(f"  Each is listed in {dataset.folder / NOTES}")
+    if summary["notes"]:
+        out.print(f"  Each is listed in a run's data/{NOTES}, and by `launch preview --notes`.")
+
+
+def show_notes(dataset: Dataset, out: Console) -> None:
+    with (dataset.folder / NOTES).open(encoding="utf-8") as lines:
+        for line in lines:
+            out.out(_printable(line), end="")
 
 
 def _file_line(file: dict) -> str:
@@ -117,7 +123,7 @@ def show_lengths(examples: Examples, out: Console) -> None:
     lengths = examples.token_counts
     width = -(-int(lengths.max() - lengths.min() + 1) // 10)
     counts = np.bincount((lengths - lengths.min()) // width)
-    out.print("Tokens per example")
+    out.print("\nTokens per example")
     for number, count in enumerate(counts):
         low = int(lengths.min()) + number * width
         bar = "█" * -(-40 * int(count) // int(counts.max()))

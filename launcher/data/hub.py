@@ -63,7 +63,9 @@ def _open_repository(repository: str) -> tuple[Path, list[str], bool]:
         info = dataset_info(repository, timeout=20)
     except (OSError, errors.HTTPError):
         for name in (CARD, ".gitattributes"):
-            if isinstance(cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str):
+            if isinstance(
+                cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str
+            ):
                 snapshot = Path(cached).parent
                 return snapshot, [str(f.relative_to(snapshot)) for f in snapshot.rglob("*")], False
         raise
@@ -78,7 +80,9 @@ def _open_repository(repository: str) -> tuple[Path, list[str], bool]:
 
 def _config(repository: str, card: Path, wanted: str | None) -> dict[str, Any]:
     stated = (metadata_load(card) or {}).get("configs") if card.exists() else None
-    configs = {str(entry["config_name"]): entry for entry in stated or [] if isinstance(entry, dict)}
+    configs = {
+        str(entry["config_name"]): entry for entry in stated or [] if isinstance(entry, dict)
+    }
     configs = configs or {"default": {}}
     marked = [name for name in configs if configs[name].get("default") or name == "default"]
     name = wanted or next(iter(configs if len(configs) == 1 else marked), None)

@@ -75,16 +75,14 @@ def data_changes(settings: DataSettings, folder: Path) -> list[str]:
     """How the local files that are still there differ from those that were cached."""
     cached = open_data(folder).summary["checksums"]
     sides = {"train": (settings.path, (settings.split,)), "eval": (settings.eval, EVAL_SPLITS)}
-    changes = []
-    for side, (paths, splits) in sides.items():
-        before = cached.get(side, {})
-        for path in [paths] if isinstance(paths, str) else paths if isinstance(paths, list) else []:
-            for name, checksum in _checksums(local_sources(path, splits, [])).items():
-                if checksum != before.get(name) and (
-                    name in before or checksum not in before.values()
-                ):
-                    changes.append(f"{name} {'has changed' if name in before else 'is new'}")
-    return changes
+    return [
+        f"{name} has changed, or is new"
+        for side, (paths, splits) in sides.items()
+        for path in (paths if isinstance(paths, list) else [paths])
+        if isinstance(path, str)
+        for name, checksum in _checksums(local_sources(path, splits, [])).items()
+        if checksum not in cached.get(side, {}).values()  # by content, as a file may have moved
+    ]
 
 
 def _checksums(sources: list[Source]) -> dict[str, str]:
