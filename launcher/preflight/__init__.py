@@ -1,1 +1,18 @@
 """Checks on a model folder, each with its repair, and the proof that follows."""
+
+from launcher.preflight.diagnosis import Diagnosis, inspect
+from launcher.preflight.display import show
+from launcher.preflight.findings import Finding
+from launcher.preflight.record import rows_to_train, source_changes, verify_unchanged
+from launcher.preflight.write import write_repaired
+
+__all__ = [
+    "Diagnosis",
+    "Finding",
+    "inspect",
+    "rows_to_train",
+    "show",
+    "source_changes",
+    "verify_unchanged",
+    "write_repaired",
+]

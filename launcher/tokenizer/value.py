@@ -14,11 +14,13 @@ FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
 )
+NAMED_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,17 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         """Read a folder that has passed the preflight."""
-        paths = [folder / name for name in FILE_NAMES]
-        return cls({path.name: path.read_bytes() for path in paths if path.exists()})
+        named = [f"{NAMED_TEMPLATES}/{p.name}" for p in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")]
+        names = [name for name in (*FILE_NAMES, *named) if (folder / name).exists()]
+        return cls({name: (folder / name).read_bytes() for name in names})
 
     def write(self, folder: Path) -> None:
+        """The save hook. `save_pretrained` would drop files, and can change ids."""
+        for name in FILE_NAMES:  # a stale file would contradict ours, and may be a link
+            (folder / name).unlink(missing_ok=True)
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
             (folder / name).write_bytes(content)
 
     @cached_property
@@ -47,7 +55,9 @@ class Tokenizer:
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, as a chat template sees them."""
         named = self.settings.items()
-        return {key: text for key, text in named if key.endswith("_token") and isinstance(text, str)}
+        return {
+            key: text for key, text in named if key.endswith("_token") and isinstance(text, str)
+        }
 
     def id_of(self, role: str) -> int | None:
         """The id of a named token, such as `eos_token`."""
@@ -60,10 +70,29 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        content = self.files.get("chat_template.jinja")
-        return content.decode() if content else self.settings.get("chat_template")
+        return self.chat_templates.get("default")
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Every template by name: `default`, and for some models `tool_use` or `rag`."""
+        return chat_templates(self.files, self.settings)
 
     @property
     def fingerprint(self) -> str:
         parts = (name.encode() + content for name, content in sorted(self.files.items()))
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def chat_templates(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, str]:
+    """As in transformers, template files hide the templates in the settings."""
+    in_files = {
+        "default" if name == "chat_template.jinja" else Path(name).stem: content
+        for name, content in files.items()
+        if name.endswith(".jinja")
+    }
+    if in_files:
+        return {name: content.decode() for name, content in in_files.items()}
+    stored = settings.get("chat_template") or {}
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return stored if isinstance(stored, dict) else {"default": stored}

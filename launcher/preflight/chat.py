@@ -1,0 +1,160 @@
+"""The chat template: its markers are tokens, it writes one BOS, and we know what ends a turn."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.preflight.draft import SETTINGS, Draft
+from launcher.preflight.findings import Check, Refused
+from launcher.preflight.source import Damaged, read_bytes
+from launcher.preflight.special_tokens import keep_whole
+from launcher.tokenizer.value import NAMED_TEMPLATES, chat_templates
+
+TEMPLATE = "chat_template.jinja"
+QUESTION, ANSWER = "Which way?", "To the north."
+DIALOGUE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+MARKER = re.compile(r"<[|｜][^\s<>|｜]{1,64}[|｜]>|<(?:start|end)_of_turn>")
+# These are tokens wherever they are used. Others, such as <|user|>, are often plain text by design.
+ALWAYS_TOKENS = re.compile(r"<\|?(im_(start|end|sep)|eot_id|\w+_header_id|\w+_of_turn)\|?>")
+PRINTS_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
+
+
+def check_own_template(draft: Draft, *, replaced: bool) -> str | None:
+    """Check the folder's template, and return it. One that is to be `replaced` may be broken."""
+    source = draft.source
+    names = [n for n in source.paths if n == TEMPLATE or n.startswith(f"{NAMED_TEMPLATES}/")]
+    file = names[-1] if names else SETTINGS
+    try:
+        try:
+            draft.templates = {name: _without_mark(source.read(name)) for name in names}
+            templates = chat_templates(draft.templates, draft.settings)
+            if not all(isinstance(text, str) for text in templates.values()):
+                raise TypeError
+        except (Damaged, UnicodeError, TypeError, KeyError) as error:
+            reason = error if isinstance(error, Damaged) else "The chat template is not text."
+            raise _broken(file, str(reason)) from error
+        if template := templates.get("default"):
+            template = _check(draft, file, template)
+    except Refused:
+        if replaced:
+            return None
+        raise
+    return template
+
+
+def _without_mark(content: bytes) -> bytes:
+    """As an editor may have saved it, a template would print a byte-order mark in every prompt."""
+    return content.decode("utf-8-sig").encode()
+
+
+def _broken(file: str, reason: str) -> Refused:
+    remedy = "Correct it, or set `tokenizer.chat_template` to alpaca, chatml or a .jinja file."
+    return Refused(Check.CHAT_TEMPLATE, file, f"{reason} {remedy}")
+
+
+def choose_template(draft: Draft, own: str | None, choice: str) -> None:
+    """Install the template that a run trains with, so that inference gets the same prompts."""
+    from launcher.tokenizer.template import BUNDLED, bundled_template
+
+    if choice == "auto" and own:
+        template, choice = own, TEMPLATE if draft.templates else SETTINGS
+    else:
+        choice = "alpaca" if choice == "auto" else choice
+        try:
+            template = (
+                bundled_template(choice)
+                if choice in BUNDLED
+                else _without_mark(read_bytes(Path(choice).expanduser())).decode()
+            )
+        except (Damaged, UnicodeError) as error:
+            raise _broken(choice, "It is not a readable UTF-8 file.") from error
+        draft.templates.clear()
+        draft.settings.pop("chat_template", None)
+        _store(draft, template)
+        template = _check(draft, choice, template)
+        message = "The recipe chooses the template." if own else "The model has no template."
+        draft.findings.note(Check.CHAT_TEMPLATE, TEMPLATE, message, own and "its own", choice)
+    if _lacks_bos(draft, template):
+        _store(draft, "{{- bos_token }}" + template)
+
+
+def _store(draft: Draft, template: str) -> None:
+    """Template files hide those in the settings, so any other named ones move to files too."""
+    for name, text in chat_templates({}, draft.settings if not draft.templates else {}).items():
+        if re.fullmatch(r"[\w-]+", str(name)) and name != "default":
+            draft.templates[f"{NAMED_TEMPLATES}/{name}.jinja"] = text.encode()
+    draft.settings.pop("chat_template", None)
+    draft.templates[TEMPLATE] = template.encode()
+
+
+def _render(draft: Draft, template: str, file: str = TEMPLATE) -> tuple[str, str] | None:
+    """A finished dialogue and a prompt; None if the template wants messages of another kind."""
+    from launcher.tokenizer.template import ChatTemplate, TemplateOverLimit, TemplateRejected
+
+    named = {k: v for k, v in draft.settings.items() if k.endswith("_token") and isinstance(v, str)}
+    try:
+        compiled = ChatTemplate(template, named)
+    except TemplateRejected as error:
+        raise _broken(file, f"{str(error).capitalize()}.") from error
+    for opening in ([], [{"role": "system", "content": "Be brief."}]):
+        try:
+            prompt = compiled.render(opening + DIALOGUE[:1], add_generation_prompt=True)
+            return compiled.render(opening + DIALOGUE), prompt
+        except TemplateOverLimit as error:
+            raise _broken(file, f"{str(error).capitalize()}.") from error
+        except TemplateRejected:
+            continue
+    return None
+
+
+def _lacks_bos(draft: Draft, template: str) -> bool:
+    bos, rendered = draft.settings.get("bos_token"), _render(draft, template)
+    adds_bos = bos and draft.backend.encode("").tokens[:1] == [bos]
+    return bool(adds_bos and rendered and not rendered[1].lstrip().startswith(str(bos)))
+
+
+def _check(draft: Draft, file: str, template: str) -> str:
+    rendered = _render(draft, template, file)
+    if rendered is None or ANSWER not in rendered[0]:
+        message = "It does not render a plain question and answer, so its markers are unchecked."
+        draft.findings.note(Check.CHAT_TEMPLATE, file, message)
+        return template
+    text, tail = "\n".join(rendered), rendered[0].rpartition(ANSWER)[2].lstrip()
+    opens_tail = MARKER.match(tail)
+    ends_in_token = any(token in tail for token in draft.added)
+    for marker in dict.fromkeys(MARKER.findall(text)):
+        meant = marker in draft.ids or ALWAYS_TOKENS.fullmatch(marker)
+        if marker not in draft.added and (meant or (opens_tail and not ends_in_token)):
+            state = "is not matched whole" if marker in draft.ids else "is not in the vocabulary"
+            id_ = draft.add(marker)["id"]
+            draft.findings.repair(Check.MARKER_SPLIT, file, f"{marker} {state}.", None, id_)
+
+    printed = [token for token in draft.added if token.strip() and token in text]
+    keep_whole(draft, [token for token in printed if token[0] in "<["])
+    backend = draft.backend
+    added = {token["id"] for token in draft.added.values() if token["content"].strip()}
+    markers = added.intersection(backend.encode(text, add_special_tokens=False).ids)
+    draft.marker_ids |= markers
+    draft.needed_ids |= markers
+    closing = [id_ for id_ in backend.encode(tail, add_special_tokens=False).ids if id_ in added]
+    opening = backend.encode(rendered[1].rpartition(QUESTION)[2], add_special_tokens=False).ids
+    # A template that always opens the next answer prints that answer's marker last of all.
+    if closing and (closing[0] not in opening[-2:] or opening.index(closing[0]) == 0):
+        draft.turn_end_ids.append(closing[0])
+    return _check_bos(draft, file, template, rendered[1])
+
+
+def _check_bos(draft: Draft, file: str, template: str, prompt: str) -> str:
+    bos = draft.settings.get("bos_token")
+    if bos and prompt.startswith(bos * 2):
+        with suppress(Refused):
+            mended = PRINTS_BOS.sub("{{- '' }}", template, count=1)
+            if (rendered := _render(draft, mended)) and rendered[1] == prompt.removeprefix(bos):
+                _store(draft, mended)
+                draft.findings.repair(Check.BOS_COUNT, file, "The template writes BOS twice.", 2, 1)
+                return mended
+        draft.findings.note(Check.BOS_COUNT, file, "The template writes BOS twice. Remove one.")
+    elif file in (SETTINGS, TEMPLATE) and _lacks_bos(draft, template):
+        message = "Plain encoding adds BOS and the template does not. A run makes it do so."
+        draft.findings.note(Check.BOS_COUNT, file, message)
+    return template

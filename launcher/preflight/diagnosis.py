@@ -1,0 +1,206 @@
+"""Running every check on a model, without writing anything."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from launcher.preflight import adapter
+from launcher.preflight.architecture import (
+    CONFIG,
+    check_names,
+    check_shapes,
+    dimension,
+    read_config,
+)
+from launcher.preflight.draft import Draft
+from launcher.preflight.findings import Check, Finding, Findings, Json, Refused
+from launcher.preflight.generation import GENERATION, check_generation
+from launcher.preflight.hub import Location, locate
+from launcher.preflight.record import Record
+from launcher.preflight.rows import RowPlan, check_fit, check_rows
+from launcher.preflight.source import Source, is_id
+from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
+from launcher.preflight.vocabulary import FILES
+from launcher.preflight.weights import ENTRIES, TensorInfo, list_tensors
+from launcher.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from launcher.recipe.schema import TokenizerSettings
+
+DEFAULT_CONTEXT = 2048  # for models that state no limit, such as Mamba and BLOOM
+
+
+@dataclass(frozen=True)
+class Repair:
+    """All that is needed to write the sound folder."""
+
+    folder: Path
+    source: Source
+    draft: Draft
+    tokenizer: Tokenizer
+    config: Json
+    settings_files: Mapping[str, Json]
+    entry: str  # the weight file, or the index of the shards
+    tensors: Mapping[str, TensorInfo]
+    rows: RowPlan
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    model: str
+    findings: tuple[Finding, ...]
+    outcome: Repair | None = None
+
+    @property
+    def verdict(self) -> Literal["healthy", "repair", "refuse"]:
+        severities = {finding.severity for finding in self.findings}
+        return (
+            "refuse"
+            if "refuse" in severities
+            else "repair"
+            if "repair" in severities
+            else "healthy"
+        )
+
+    def raise_if_refused(self) -> None:
+        for finding in self.findings:
+            if finding.severity == "refuse":
+                file = (
+                    finding.file if finding.file == self.model else f"{self.model}: {finding.file}"
+                )
+                raise Refused(finding.check, file, finding.message)
+
+    @property
+    def repair(self) -> Repair:
+        self.raise_if_refused()
+        assert self.outcome
+        return self.outcome
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.repair.tokenizer
+
+    @property
+    def config(self) -> Json:
+        return self.repair.config
+
+    @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        rows = self.repair.rows
+        return {
+            name: (rows.count, *tensor.shape[1:]) if name in rows.tables else tensor.shape
+            for name, tensor in self.repair.tensors.items()
+        }
+
+    @property
+    def context_length(self) -> int:
+        limit = self.tokenizer.settings.get("model_max_length")
+        stated = limit if is_id(limit) and 0 < limit < 10**8 else DEFAULT_CONTEXT  # type: ignore[operator]
+        return dimension(self.config, "context") or stated  # type: ignore[return-value]
+
+    def to_json(self) -> Json:
+        return {
+            "verdict": self.verdict,
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+def inspect(
+    model: str | Path,
+    settings: "TokenizerSettings | None" = None,
+    *,
+    trust_remote_code: bool = False,
+    download_weights: bool = True,
+) -> Diagnosis:
+    """Diagnose a folder or a Hub id. With a recipe's `settings`, also install its chat template.
+
+    Without `download_weights`, weights are checked only if they are already here.
+    """
+    findings = Findings()
+    try:
+        location = locate(str(model))
+        source = Source.of(location.folder)
+        if adapter.ADAPTER_CONFIG in source and CONFIG not in source:
+            repair = _inspect_adapter(location, source, findings, training=settings is not None)
+        else:
+            config = read_config(source, findings)
+            check_names(
+                config, findings, training=settings is not None, trust_code=trust_remote_code
+            )
+            files = tokenizer_source(source, settings.path if settings else None)
+            draft = check_tokenizer(files, config, findings, settings)
+            repair = _inspect_model(location, source, config, draft, download_weights)
+    except Refused as refusal:
+        return Diagnosis(str(model), (*findings, refusal.finding))
+    return Diagnosis(str(model), tuple(findings), repair)
+
+
+def _inspect_model(
+    location: Location, source: Source, config: Json, draft: Draft, download: bool
+) -> Repair:
+    folder = location.folder
+    if download and (missing := location.missing_weights()):
+        check_fit(draft, dimension(config, "rows") or draft.end, CONFIG)
+        location.download(missing)
+    entry, tensors = _read_weights(folder, draft.findings, required=download)
+    if tensors:
+        check_shapes(config, tensors, entry)
+    rows = check_rows(config, tensors, entry, draft, Record.read(folder))
+    files = {CONFIG: config, GENERATION: check_generation(source, config, draft, rows.count)}
+    return Repair(folder, source, draft, draft.finish(), config, files, entry, tensors, rows)
+
+
+def _read_weights(
+    folder: Path, findings: Findings, required: bool
+) -> tuple[str, dict[str, TensorInfo]]:
+    refusals = []
+    for entry in [name for name in ENTRIES if (folder / name).exists()] or [None]:  # type: ignore[list-item]
+        try:
+            tensors = list_tensors(folder, entry)
+        except Refused as refusal:
+            refusals.append(refusal)
+            continue
+        for finding in (refusal.finding for refusal in refusals):
+            findings.repair(
+                finding.check, finding.file, finding.message, "damaged", f"{entry} is used"
+            )
+        return entry, tensors
+    if required or (folder / refusals[0].finding.file).exists():
+        raise refusals[0]
+    findings.note(
+        Check.DAMAGED_WEIGHTS, ENTRIES[0], "The weights are not here, so they are unchecked."
+    )
+    return ENTRIES[0], {}
+
+
+def _inspect_adapter(
+    location: Location, source: Source, findings: Findings, training: bool
+) -> Repair:
+    if training:
+        message = (
+            "This is an adapter. Merge it with `launch export --format merged`, and train that."
+        )
+        raise Refused(Check.ADAPTER, adapter.ADAPTER_CONFIG, message)
+    folder, settings = location.folder, source.settings(adapter.ADAPTER_CONFIG, findings)
+    if missing := location.missing_weights():
+        location.download(missing)
+    entry = adapter.adapter_entry(folder)
+    tensors = list_tensors(folder, entry)
+    base = adapter.find_base(folder, settings)
+    config = read_config(Source.of(base), Findings()) if base else {}
+    own_tokenizer = base is None or any(name in source for name in FILES)
+    files = tokenizer_source(source, None if own_tokenizer else str(base))
+    draft = check_tokenizer(files, config, findings, None)
+    if base:
+        adapter.check_adapter_rows(tensors, entry, list_tensors(base), draft)
+        settings[adapter.BASE_KEY] = str(base)
+    else:
+        message = f"The base, {settings.get(adapter.BASE_KEY)}, is not a folder here, so rows are unchecked."
+        findings.note(Check.ADAPTER, adapter.ADAPTER_CONFIG, message)
+    written = {adapter.ADAPTER_CONFIG: settings}
+    count = max(dimension(config, "rows") or 0, draft.end)
+    if GENERATION in source:
+        written[GENERATION] = check_generation(source, {}, draft, count)
+    rows = RowPlan(count, count, {}, {}, frozenset(), frozenset())
+    return Repair(folder, source, draft, draft.finish(), config, written, entry, tensors, rows)

@@ -1,0 +1,126 @@
+"""A tokenizer under repair, and the files that it finally becomes."""
+
+import json
+from dataclasses import dataclass, field
+
+import tokenizers
+
+from launcher.files import json_bytes
+from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.source import Source
+from launcher.preflight.vocabulary import LAYOUT, MERGES, MODEL, VOCAB, Vocabulary
+from launcher.tokenizer import Tokenizer
+from launcher.tokenizer.byte_level import merges_file, merges_of
+from launcher.tokenizer.layout import added_token, build, is_byte_level, vocabulary
+
+SETTINGS = "tokenizer_config.json"
+NAMES_MAP = "special_tokens_map.json"
+ADDED = "added_tokens.json"
+WIDEST_GAP = 2**16
+
+
+@dataclass
+class Draft:
+    source: Source
+    vocabulary: Vocabulary
+    settings: Json
+    findings: Findings
+    templates: dict[str, bytes] = field(default_factory=dict)  # the .jinja files
+    new_ids: set[int] = field(default_factory=set)  # tokens that the source did not have
+    needed_ids: set[int] = field(default_factory=set)  # tokens that the model must be able to learn
+    marker_ids: set[int] = field(default_factory=set)  # tokens that a chat template prints
+    turn_end_ids: list[int] = field(default_factory=list)
+    overruled: bool = False  # whether AutoTokenizer ignores the class that we declare
+
+    def __post_init__(self) -> None:
+        self.layout = self.vocabulary.layout
+        self.ids = vocabulary(self.layout)
+        self.added = {token["content"]: token for token in self.layout["added_tokens"]}
+        self.end = max(self.ids.values()) + 1
+        self._built: tuple[str, tokenizers.Tokenizer] | None = None
+        self._stored = self._signature() if self.vocabulary.origin == LAYOUT else None
+
+    def _signature(self) -> str:
+        """What an edit can change. It is far cheaper to compare than the whole vocabulary."""
+        model = self.layout["model"]
+        sizes = {key: len(v) if isinstance(v, dict | list) else v for key, v in model.items()}
+        return json.dumps(self.layout | {"model": sizes})
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        if self._built is None or self._built[0] != self._signature():
+            try:
+                self._built = self._signature(), build(self.layout)
+            except ValueError as error:
+                message = f"It cannot be made into a tokenizer: {error}. Download it again."
+                raise Refused(Check.DAMAGED_VOCABULARY, self.vocabulary.origin, message) from error
+        return self._built[1]
+
+    def text_of(self, id_: object) -> str | None:
+        return next((text for text, known in self.ids.items() if known == id_), None)
+
+    def id_of(self, role: str) -> int | None:
+        return self.ids.get(self.settings.get(role) or "") if self.settings.get(role) else None
+
+    def add(self, text: str, id_: int | None = None, *, special: bool = True) -> Json:
+        """Make `text` an added token: at its own id if it has one, else at `id_` or the end."""
+        if text not in self.ids:
+            if id_ is None:
+                self.new_ids.add(id_ := self.end)
+            self.ids[text], self.end = id_, max(self.end, id_ + 1)
+        if text not in self.added:
+            self.added[text] = added_token(text, self.ids[text], special)
+            self.layout["added_tokens"].append(self.added[text])
+        return self.added[text]
+
+    def close_gaps(self, file: str) -> list[int]:
+        """Fill unused ids with placeholders, since the loader numbers added tokens by counting."""
+        model = self.layout["model"]["vocab"]
+        if self.end - len(self.ids) > WIDEST_GAP:
+            message = f"It declares the id {self.end - 1:,}, far past the other tokens. Correct it."
+            raise Refused(Check.ADDED_TOKEN_IDS, file, message)
+        first = len(model) if isinstance(model, list) else 0  # a unigram model may repeat a piece
+        gaps = sorted(set(range(first, self.end)) - set(self.ids.values()))
+        for id_ in gaps:
+            self.add(f"<|unused_{id_}|>", id_)
+        if isinstance(model, dict):
+            last = max(model.values())
+            model.update({text: self.ids[text] for text in self.added if self.ids[text] < last})
+        self.layout["added_tokens"].sort(key=lambda token: token["id"])
+        return gaps
+
+    def finish(self) -> Tokenizer:
+        source, sound = self.source, self.vocabulary.sound
+        files = dict(self.templates)
+        if self._signature() == self._stored:
+            files[LAYOUT] = source.contents[LAYOUT]
+        else:
+            files[LAYOUT] = self.backend.to_str(pretty=True).encode()
+        files |= {name: source.contents[name] for name in (MODEL, VOCAB, MERGES) if name in sound}
+        if is_byte_level(self.layout):
+            if VOCAB not in files:
+                files[VOCAB] = json_bytes(self.layout["model"]["vocab"])
+            if MERGES not in files:
+                files[MERGES] = merges_file(merges_of(self.layout))
+
+        # Readers of tokenizer.model and vocab.json learn of added tokens from these files alone.
+        pieces = self.vocabulary.pieces
+        own = len(pieces.pieces if pieces else self.layout["model"]["vocab"])
+        beyond = {text: token["id"] for text, token in self.added.items() if token["id"] >= own}
+        if beyond and (pieces or ADDED in source):
+            files[ADDED] = source.to_bytes(ADDED, beyond)
+        if ADDED in files or "added_tokens_decoder" in self.settings:
+            self.settings["added_tokens_decoder"] = {
+                str(token["id"]): {key: value for key, value in token.items() if key != "id"}
+                for token in sorted(self.added.values(), key=lambda token: token["id"])
+            }
+        files[SETTINGS] = source.to_bytes(SETTINGS, self.settings)
+        if NAMES_MAP in source:
+            names = Tokenizer(files).named_tokens
+            extra = {
+                key: self.settings[key]
+                for key in ["additional_special_tokens"]
+                if self.settings.get(key)
+            }
+            files[NAMES_MAP] = source.to_bytes(NAMES_MAP, names | extra)
+        return Tokenizer(files)

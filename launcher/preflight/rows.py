@@ -1,0 +1,224 @@
+"""Tokens against embedding rows: that each has one, and that the needed ones can be learned."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from launcher.preflight.architecture import (
+    CONFIG,
+    dimension,
+    is_familiar,
+    text_config,
+    with_defaults,
+)
+from launcher.preflight.draft import Draft
+from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.record import Record
+from launcher.preflight.tables import EMBEDDING, HEAD, find_table, is_readable, read_rows
+from launcher.preflight.weights import TensorInfo
+
+MOST_ROWLESS = 16  # ordinary tokens; more than this is another model's tokenizer
+SAMPLE = 512
+BLANK = 1e-3  # of a typical row's length
+COPIED = 0.02  # likewise
+NOISE = 0.1  # of the spread of trained rows
+
+
+@dataclass(frozen=True)
+class Table:
+    """A tensor with a row per token, and a sample of its trained rows."""
+
+    tensor: TensorInfo
+    sample_rows: tuple[int, ...]
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        rows = read_rows(self.tensor, self.sample_rows)
+        return rows[_lengths(rows) > 0]
+
+    @cached_property
+    def typical(self) -> float:
+        return float(np.median(_lengths(self.sample))) if len(self.sample) else 0.0
+
+    def blank(self, rows: list[int]) -> set[int]:
+        found: set[int] = set()
+        for start in range(0, len(rows), SAMPLE):
+            chunk = rows[start : start + SAMPLE]
+            lengths = _lengths(read_rows(self.tensor, chunk))
+            found.update(np.array(chunk)[lengths < BLANK * self.typical].tolist())
+        return found
+
+    def copied(self, rows: list[int], others: list[int]) -> set[int]:
+        """Resizing gives new rows one value, and unused rows of a head drift together."""
+        values = read_rows(self.tensor, others)
+        near = COPIED * self.typical
+        return {
+            row
+            for row, own in zip(rows, read_rows(self.tensor, rows), strict=True)
+            if (_lengths(values, own)[np.array(others) != row] < near).any()
+        }
+
+    def initial(self, row: int, like: int | None) -> np.ndarray:
+        """The mean of the trained rows or the row `like`, with a little noise that `row` seeds."""
+        width = self.sample.shape[1]
+        centre = self.sample.mean(0) if len(self.sample) else np.zeros(width)
+        if like is not None:
+            centre = read_rows(self.tensor, [like])[0]
+        spread = self.sample.std(0) if len(self.sample) > 1 else 0.02
+        return centre + NOISE * spread * np.random.default_rng(row).standard_normal(width)
+
+
+def _lengths(rows: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.linalg.norm(rows - origin, axis=1), nan=0, posinf=0)
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    stored: int  # rows in the source
+    count: int  # rows in the result
+    tables: Mapping[str, Table]
+    fresh: Mapping[str, frozenset[int]]  # per table, the rows to initialise
+    untrained: frozenset[int]  # rows that no training has reached, needed or not
+    to_train: frozenset[int]
+
+    def needing(self, ids: Collection[int], draft: Draft) -> "RowPlan":
+        """The plan under which the model can learn `ids` too."""
+        unseen = sorted(id_ for id_ in set(ids) - self.untrained if id_ < self.stored)
+        matrices = {name: t for name, t in self.tables.items() if len(t.tensor.shape) == 2}
+        blank = {name: table.blank(unseen) for name, table in matrices.items()}
+        if not all(draft.id_of("bos_token") in rows for rows in blank.values()):
+            for rows in blank.values():  # a model can be pretrained on a blank BOS
+                rows.discard(draft.id_of("bos_token"))  # type: ignore[arg-type]
+        untrained = self.untrained.union(*blank.values())
+
+        added = sorted(t["id"] for t in draft.added.values() if t["id"] < self.stored)
+        others = [*added[-SAMPLE // 2 :], *range(draft.end, self.stored)[-16:]]
+        suspects = sorted(set(unseen).intersection(added) - untrained)[:SAMPLE]
+        copied = set().union(*(t.copied(suspects, others) for t in matrices.values() if suspects))
+        to_train = (untrained | copied).intersection(ids) - self.to_train
+        for rows, message in (
+            (to_train - copied, "have no trained rows"),
+            (to_train & copied, "have rows that are copies of other tokens'"),
+        ):
+            if rows:
+                names = ", ".join(repr(draft.text_of(row)) for row in sorted(rows)[:5])
+                file = next(iter(self.tables.values())).tensor.file.name
+                message = f"{len(rows)} needed tokens {message}: {names}."
+                report = draft.findings.note if rows <= copied else draft.findings.repair
+                report(Check.UNTRAINED_ROWS, file, message, None, {"train": sorted(rows)})
+        fresh = {name: rows | blank.get(name, set()) for name, rows in self.fresh.items()}
+        return replace(self, fresh=fresh, untrained=untrained, to_train=self.to_train | to_train)
+
+    def edits(self, draft: Draft) -> dict[str, dict[int, np.ndarray]]:
+        """The new rows. An end of turn starts as EOS, which the model already knows when to say."""
+        eos = draft.id_of("eos_token")
+        like = dict.fromkeys(draft.turn_end_ids, None if eos in self.untrained else eos)
+        return {
+            name: {row: self.tables[name].initial(row, like.get(row)) for row in sorted(rows)}
+            for name, rows in self.fresh.items()
+            if rows
+        }
+
+
+def check_fit(draft: Draft, rows: int, where: str) -> None:
+    """A few tokens without rows were added later. Many mean that the files are mixed up."""
+    rowless = [text for text, id_ in draft.ids.items() if id_ >= rows and text not in draft.added]
+    if len(rowless) > MOST_ROWLESS:
+        message = (
+            f"{len(rowless):,} of its ordinary tokens lie past the {rows:,} rows of {where}, so it "
+            "belongs to another model. Use this model's own tokenizer."
+        )
+        raise Refused(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
+
+
+def check_rows(
+    config: Json, tensors: Mapping[str, TensorInfo], entry: str, draft: Draft, record: Record
+) -> RowPlan:
+    names = _table_names(config, tensors, entry, draft.findings)
+    declared = dimension(config, "rows")
+    stored = tensors[names[0]].shape[0] if names else declared or draft.end
+    check_fit(draft, stored, "the embedding" if names else CONFIG)
+    _check_spare_rows(config, draft, stored)
+    count = max(stored, draft.end)
+    if declared and declared != stored:
+        message = "vocab_size is not the number of rows in the embedding."
+        draft.findings.repair(Check.VOCABULARY_SIZE, CONFIG, message, declared, stored)
+    if count > stored:
+        message = f"{count - stored} tokens have no row, from {draft.text_of(stored)!r} on."
+        draft.findings.repair(Check.VOCABULARY_SIZE, entry, message, stored, count)
+    if declared not in (None, count):
+        text_config(config)["vocab_size"] = count
+        if "vocab_size" in config:
+            config["vocab_size"] = count
+
+    fresh = frozenset({*draft.new_ids, *range(stored, count)})
+    untrained = fresh | {row for row in record.untrained_rows if row < count}
+    to_train = frozenset(row for row in record.rows_to_train if row < count)
+    if not names or not all(is_readable(tensors[name]) for name in names):
+        if tensors and fresh:
+            message = "New tokens need rows, and the embedding is quantized or cannot be found. Use a template whose markers the model has."
+            raise Refused(Check.VOCABULARY_SIZE, entry, message)
+        return RowPlan(stored, count, {}, {}, untrained, to_train | (fresh & draft.needed_ids))
+
+    # The sample must not depend on what is added, or `launch repair` would change a later run.
+    ordinary = min(stored, len(draft.layout["model"]["vocab"]))
+    skipped = untrained | {token["id"] for token in draft.added.values()}
+    spaced = np.linspace(0, ordinary - 1, min(SAMPLE, ordinary)).astype(int).tolist()
+    tables = {n: Table(tensors[n], tuple(r for r in spaced if r not in skipped)) for n in names}
+    if not tables[names[0]].typical:
+        message = "The embedding is all zeros, as in a download that was never filled in."
+        draft.findings.note(Check.DAMAGED_WEIGHTS, tensors[names[0]].file.name, message)
+    plan = RowPlan(stored, count, tables, dict.fromkeys(names, fresh), untrained, to_train)
+    return plan.needing(draft.needed_ids, draft)
+
+
+def _check_spare_rows(config: Json, draft: Draft, rows: int) -> None:
+    if draft.end >= 0.75 * rows or rows - draft.end <= 1024:
+        return
+    message = f"It has {draft.end:,} tokens for the embedding's {rows:,} rows."
+    eos = text_config(config).get("eos_token_id")
+    if type(eos) is int and draft.end <= eos < rows:
+        message += f" The model's EOS, {eos}, is not among them. Use this model's own tokenizer."
+        raise Refused(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
+    message += " Make sure that it is this model's own."
+    draft.findings.note(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
+
+
+def _table_names(
+    config: Json, tensors: Mapping[str, TensorInfo], entry: str, findings: Findings
+) -> list[str]:
+    """The embedding, then the head and its bias where they are stored."""
+    embedding, head = find_table(tensors, EMBEDDING), find_table(tensors, HEAD)
+    values = with_defaults(config) | config
+    tied = values.get("tie_word_embeddings")
+    if embedding is None and not (head and tied):
+        if head and not any("emb" in name or "wte" in name for name in tensors):
+            message = "It holds no embedding, which would start from noise. Download it again."
+            raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
+        if tensors:
+            message = "The embedding has an unfamiliar name, so its rows are not checked."
+            findings.note(Check.VOCABULARY_SIZE, entry, message)
+        return []
+    names = [name for name in (embedding, head) if name]
+    rows = tensors[names[0]].shape[0]
+    alike = [name for name, t in tensors.items() if t.shape[:1] == (rows,) and "layers" not in name]
+    if (
+        head is None
+        and tied is False
+        and not any(len(tensors[n].shape) == 2 for n in set(alike) - {embedding})
+    ):
+        message = (
+            "It holds no output head, and config.json does not tie it to the embedding, so it "
+            "would start from noise. Use the full checkpoint, or set tie_word_embeddings if it is tied."
+        )
+        raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
+    if head and tensors[head].shape[0] != rows:
+        if not is_familiar(config):  # some models pad the two differently
+            return []
+        message = f"{head} has {tensors[head].shape[0]:,} rows, and the embedding {rows:,}. Use a checkpoint that was resized as a whole."
+        raise Refused(Check.WEIGHTS_MISMATCH, tensors[head].file.name, message)
+    bias = (head or "lm_head.weight").removesuffix("weight") + "bias"
+    return names + [bias] * (bias in alike)

@@ -1,0 +1,188 @@
+"""The named tokens: which they are, that they stay whole, and which of them wrap a text."""
+
+import re
+
+from launcher.preflight.draft import NAMES_MAP, SETTINGS, Draft
+from launcher.preflight.findings import Check, Json, Refused
+from launcher.preflight.stock import DEFAULT_NAMES
+from launcher.preflight.vocabulary import LAYOUT
+from launcher.tokenizer.layout import library_errors, set_wrapping
+
+USUAL = {
+    "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>"),
+    "eos_token": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+    "unk_token": ("<unk>",),
+    "pad_token": (),
+}
+EXTRA = "additional_special_tokens"
+
+
+def token_text(value: object) -> str | None:
+    value = value.get("content") if isinstance(value, dict) else value
+    return value if isinstance(value, str) else None
+
+
+def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None:
+    settings = draft.settings
+    names_map = draft.source.settings(NAMES_MAP, draft.findings, replaceable=True)
+    # transformers reads the map only for folders older than `added_tokens_decoder`.
+    mapped = {} if "added_tokens_decoder" in settings else names_map
+    defaults = DEFAULT_NAMES.get(tokenizer_class, {})
+    others = [
+        key
+        for key, value in (settings | mapped).items()
+        if key.endswith("_token") and key not in USUAL and token_text(value) is not None
+    ]
+    for role in (*USUAL, *others):
+        file = NAMES_MAP if role in mapped else SETTINGS
+        stated = role in mapped or role in settings
+        raw = (defaults | settings | mapped).get(role)
+        old = token_text(raw)
+        new = _resolve(draft, role, old, stated, config, token_text(names_map.get(role)))
+        own = token_text(settings.get(role))
+        if own in draft.ids and own != old and draft.ids.get(old or "") not in _ids(config, role):
+            new = _resolve(draft, role, own, True, config, None)
+        if new != old or (raw is not None and old is None):
+            problem = "not set" if raw is None else "empty" if not old else "not the model's"
+            draft.findings.repair(Check.SPECIAL_TOKENS, file, f"{role} is {problem}.", old, new)
+        elif own and own != new:
+            message = f"{role} differs from that of {NAMES_MAP}."
+            draft.findings.repair(Check.SPECIAL_TOKENS, SETTINGS, message, own, new)
+        if new:
+            draft.add(new)["special"] = True
+        if new or stated or role in defaults:
+            settings[role] = new
+    _check_extra_tokens(draft, mapped)
+    draft.close_gaps(SETTINGS)
+
+
+def _ids(config: Json, role: str) -> list[int]:
+    value = config.get(f"{role}_id")
+    return [id_ for id_ in (value if isinstance(value, list) else [value]) if type(id_) is int]
+
+
+def _resolve(
+    draft: Draft, role: str, text: str | None, stated: bool, config: Json, mapped: str | None
+) -> str | None:
+    pieces = draft.vocabulary.pieces
+    native = pieces.named_tokens if pieces else {}
+    if not pieces and {"<s>", "</s>"} <= draft.added.keys() and text != "</s>":
+        native = {other: USUAL[other][0] for other in ("bos_token", "eos_token", "unk_token")}
+    misplaced = role in native and text != native[role] and text in native.values()
+    if text and text in draft.ids and not (misplaced and native[role] in draft.ids):
+        return text
+    if role not in USUAL or role == "pad_token":
+        return text if stated and text else None  # transformers would append it, and so do we
+    unsettled = not stated and (draft.vocabulary.origin != LAYOUT or SETTINGS not in draft.source)
+    if text is None and role != "eos_token" and not unsettled:
+        return None
+    by_id = [draft.text_of(id_) for id_ in _ids(config, role)]
+    by_id_first = [found for found in by_id if found in draft.added]
+    for candidate in (native.get(role), mapped, *by_id_first, *USUAL[role], *by_id):
+        if (
+            candidate
+            and candidate in draft.ids
+            and (candidate not in by_id or role == "eos_token" or candidate in draft.added)
+        ):
+            return candidate
+    # A rank file has no special tokens, and config.json may be all that knows their ids.
+    for id_ in _ids(config, role)[:1]:
+        if id_ >= len(draft.layout["model"]["vocab"]) and draft.text_of(id_) is None:
+            return draft.add(text or USUAL[role][-1], id_)["content"]
+        if draft.vocabulary.origin != LAYOUT and role == "bos_token":
+            return draft.text_of(id_) if draft.text_of(id_) in draft.added else None
+    if role == "eos_token" and not text:
+        message = "No file says which token ends a text. Set eos_token."
+        raise Refused(Check.SPECIAL_TOKENS, SETTINGS, message)
+    return text if role == "eos_token" else None
+
+
+def _check_extra_tokens(draft: Draft, mapped: Json) -> None:
+    settings = draft.settings
+    lists = [
+        values.get(key) for values in (settings, mapped) for key in (EXTRA, "extra_special_tokens")
+    ]
+    texts = [token_text(token) for tokens in lists if isinstance(tokens, list) for token in tokens]
+    extra = list(dict.fromkeys(text for text in texts if text))
+    named = settings.get("extra_special_tokens")
+    if isinstance(named, dict):
+        named = {role: text for role, token in named.items() if (text := token_text(token))}
+        settings["extra_special_tokens"] = named
+    elif settings.pop("extra_special_tokens", None) is not None:
+        message = "extra_special_tokens is a list, where transformers 4 expects a mapping."
+        draft.findings.repair(Check.NOT_PORTABLE, SETTINGS, message, "extra_special_tokens", EXTRA)
+    if extra or EXTRA in settings:
+        settings[EXTRA] = extra
+    for text in (*extra, *(named.values() if isinstance(named, dict) else ())):
+        draft.add(text)
+
+
+def keep_whole(draft: Draft, texts: list[str]) -> None:
+    """An added token that is matched after normalizing, or as a word, splits next to other text."""
+    backend = draft.backend
+    for text in texts:
+        token = draft.added[text]
+        flags = {flag: True for flag in ("normalized", "single_word") if token[flag]}
+        if flags and token["id"] not in backend.encode(f"word{text}word").ids:
+            cleared = dict.fromkeys(flags, False)
+            token.update(cleared)
+            message = f"{text} splits into pieces when it directly follows text."
+            draft.findings.repair(Check.MARKER_SPLIT, LAYOUT, message, flags, cleared)
+
+
+def check_wrapping(draft: Draft) -> None:
+    """Plain encoding starts with one BOS if the model uses one, and does not end with EOS."""
+    settings, stored = draft.settings, draft.vocabulary.origin == LAYOUT
+    bos, eos = settings.get("bos_token"), settings.get("eos_token")
+    try:
+        with library_errors():
+            encoding = draft.backend.encode("a")
+    except ValueError as error:
+        message = f"Its post-processor is broken: {error}. Download it again."
+        raise Refused(Check.DAMAGED_VOCABULARY, LAYOUT, message) from error
+    mask = encoding.special_tokens_mask
+    start = mask.index(0) if 0 in mask else len(mask)
+    before = encoding.tokens[:start]
+    after = [
+        text for text, added in zip(encoding.tokens[start:], mask[start:], strict=True) if added
+    ]
+
+    wanted = settings.get("add_bos_token")
+    if not isinstance(wanted, bool):
+        wanted = bos in before if stored else draft.vocabulary.pieces is not None
+    first = [bos] if bos and wanted else []
+    new_before = first + [text for text in before if text != bos and text in draft.ids]
+    new_after = [text for text in after if text != eos and text in draft.ids]
+    if first and before == new_before[1:] + first:
+        new_before = before
+    old_ids, new_ids = encoding.ids[:start], [draft.ids[text] for text in new_before]
+    if stored and old_ids != new_ids:
+        message = f"Plain encoding starts with {before}, where the model expects {new_before}."
+        draft.findings.repair(Check.BOS_COUNT, LAYOUT, message, old_ids, new_ids)
+    if after != new_after or settings.get("add_eos_token"):
+        file = LAYOUT if after != new_after else SETTINGS
+        draft.findings.repair(
+            Check.EOS_APPENDED, file, f"{eos} is appended to every text.", True, False
+        )
+    if old_ids != new_ids or after != new_after:
+        set_wrapping(draft.layout, new_before, new_after)
+    if "add_bos_token" in settings or not stored:
+        settings["add_bos_token"] = bool(first)
+    if "add_eos_token" in settings:
+        settings["add_eos_token"] = False
+
+
+def check_pad_token(draft: Draft) -> None:
+    pad = draft.settings.get("pad_token")
+    ends = {draft.id_of("eos_token"), *draft.turn_end_ids}
+    if not pad or draft.ids[pad] not in ends:
+        return
+    taken = ends | draft.marker_ids | {draft.id_of("bos_token")}
+    free = [
+        text for text, token in draft.added.items() if token["special"] and token["id"] not in taken
+    ]
+    hints = (r"[^a-z]pad(ding)?[^a-z]", r"unk", r"reserved|unused|extra", r"end_?of_?text")
+    named = (text for hint in hints for text in free if re.search(hint, text, re.I))
+    draft.settings["pad_token"] = new = next(named, None)
+    message = f"pad_token is {pad}, which also ends a text or a turn."
+    draft.findings.repair(Check.PAD_TOKEN, SETTINGS, message, pad, new)

@@ -1,0 +1,208 @@
+"""The checks of a tokenizer in their order, and those that concern how it is loaded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.preflight import installed, stock
+from launcher.preflight.added_tokens import check_added_tokens
+from launcher.preflight.chat import check_own_template, choose_template
+from launcher.preflight.draft import SETTINGS, Draft
+from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.hub import locate
+from launcher.preflight.installed import GENERIC
+from launcher.preflight.proof import read_back
+from launcher.preflight.source import Damaged, Source, read_bytes
+from launcher.preflight.special_tokens import (
+    check_named_tokens,
+    check_pad_token,
+    check_wrapping,
+    keep_whole,
+)
+from launcher.preflight.vocabulary import FILES, LAYOUT, MERGES, MODEL, VOCAB, read_vocabulary
+from launcher.tokenizer.byte_level import BYTE_LEVEL
+from launcher.tokenizer.layout import build, is_byte_level, steps
+from launcher.tokenizer.probes import PROBES, differing_share, encode_all
+
+if TYPE_CHECKING:
+    from launcher.recipe.schema import TokenizerSettings
+
+# Keys that point at the machine a tokenizer was saved on, or at code that is no longer used.
+STALE_KEYS = ("auto_map", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
+
+
+def tokenizer_source(model: Source, path: str | None) -> Source:
+    """The tokenizer's files: the model's own, another folder's, or one file under our name."""
+    if path and (file := Path(path).expanduser()).is_file():
+        beside = model if SETTINGS in model else Source.of(file.parent)
+        kept = {name: place for name, place in beside.paths.items() if name not in FILES}
+        return Source(kept | _vocabulary_paths(file))
+    source = Source.of(locate(path).folder) if path else model
+    others = [
+        n
+        for n in source.paths
+        if n in ("spiece.model", "tiktoken.model") or n.endswith(".tiktoken")
+    ]
+    if MODEL not in source and others:
+        return Source(source.paths | {MODEL: source.paths[others[0]]})
+    return source
+
+
+def _vocabulary_paths(file: Path) -> dict[str, Path]:
+    if file.suffix == ".json":
+        try:
+            is_layout = b'"model":' in (content := read_bytes(file)) and b'"vocab":' in content
+            is_layout = is_layout and b'"added_tokens":' in content
+        except Damaged:
+            is_layout = True
+        if is_layout or file.name == LAYOUT:
+            return {LAYOUT: file}
+    elif file.suffix not in (".txt", ".bpe"):
+        return {MODEL: file}
+    stem = (
+        file.name.removesuffix(VOCAB).removesuffix(MERGES)
+        if file.name.endswith((VOCAB, MERGES))
+        else ""
+    )
+    pair = {name: file.with_name(stem + name) for name in (VOCAB, MERGES)}
+    pair[VOCAB if file.suffix == ".json" else MERGES] = file
+    return {name: path for name, path in pair.items() if path.exists()}
+
+
+def check_tokenizer(
+    source: Source, config: Json, findings: Findings, recipe: "TokenizerSettings | None"
+) -> Draft:
+    settings = source.settings(SETTINGS, findings)
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    declared = str(declared) if declared else None
+    model_type = str(config.get("model_type"))
+    meant = _meant_class(declared, model_type)
+    draft = Draft(source, read_vocabulary(source, meant, settings, findings), settings, findings)
+
+    _check_stored_rules(draft)
+    check_added_tokens(draft)
+    _check_class(draft, declared, model_type)
+    check_named_tokens(draft, stock.class_used(meant, model_type, draft.layout), config)
+    keep_whole(draft, [text for text, token in draft.added.items() if token["special"]])
+    check_wrapping(draft)
+    _pin_class(draft, meant)
+    compare_with_sentencepiece(draft, PROBES, "the probe texts")
+    draft.needed_ids.update(id_ for id_ in [draft.id_of("eos_token")] if id_ is not None)
+
+    # A run first does all that `launch repair` does, so that tokens get the same ids either way.
+    own = check_own_template(draft, replaced=bool(recipe and recipe.chat_template != "auto"))
+    check_pad_token(draft)
+    if recipe:
+        _add_tokens(draft, recipe.add_tokens)
+        choose_template(draft, own, recipe.chat_template)
+        check_pad_token(draft)
+    return draft
+
+
+def _meant_class(declared: str | None, model_type: str) -> str:
+    if declared is None:
+        return stock.class_used(None, model_type)
+    spelled = {name.lower(): name for name in stock.DEFAULT_NAMES}
+    return spelled.get(declared.lower().removesuffix("fast"), declared)
+
+
+def _check_stored_rules(draft: Draft) -> None:
+    layout = draft.layout
+    for part, key in ((layout, "truncation"), (layout, "padding"), (layout["model"], "dropout")):
+        if part.get(key):
+            message = f"It stores {key}, which applies to every text."
+            draft.findings.repair(Check.STORED_RULES, LAYOUT, message, part[key], None)
+            part[key] = None
+    if is_byte_level(layout) and not layout.get("decoder"):
+        layout["decoder"] = dict(BYTE_LEVEL)
+        message = "It has no decoder, so spaces would be decoded as Ġ."
+        draft.findings.repair(Check.STORED_RULES, LAYOUT, message, None, "ByteLevel")
+
+
+def _check_class(draft: Draft, declared: str | None, model_type: str) -> None:
+    findings, settings = draft.findings, draft.settings
+    if declared and (not stock.is_known(declared) or settings.get("auto_map")):
+        message = f"{declared} is not a class of transformers."
+        if settings.get("auto_map"):
+            message = f"{declared} is the folder's own code, which the vocabulary does not need."
+        findings.repair(Check.UNKNOWN_CLASS, SETTINGS, message, declared, GENERIC)
+    elif declared and declared.endswith("Backend"):
+        message = f"transformers 4 has no {declared}."
+        findings.repair(Check.NOT_PORTABLE, SETTINGS, message, declared, GENERIC)
+
+    name = stock.class_used(declared, model_type, draft.layout)
+    draft.overruled = name != GENERIC and model_type in installed.overruling_types()
+    if draft.vocabulary.origin != LAYOUT:
+        return
+    if name == GENERIC:
+        # The newest transformers makes this exception. Older ones give garbage.
+        if declared and declared.startswith("LlamaTokenizer") and is_byte_level(draft.layout):
+            message = f"{declared} is for SentencePiece, and tokenizer.json is byte-level."
+            findings.repair(Check.REBUILT_FROM_CLASS, SETTINGS, message, declared, GENERIC)
+        return
+    share = _drift(draft, name)
+    harm = f"and {share:.1%} of the probe tokens get other ids."
+    if share and draft.overruled:
+        message = (
+            f"For a {model_type} model AutoTokenizer always uses {name}'s rules, {harm} "
+            f"Load the tokenizer with {GENERIC}."
+        )
+        findings.note(Check.REBUILT_FROM_CLASS, SETTINGS, message)
+    elif share:
+        message = f"{name} replaces the rules of tokenizer.json, {harm}"
+        findings.repair(Check.REBUILT_FROM_CLASS, SETTINGS, message, declared or name, GENERIC)
+
+
+def _drift(draft: Draft, name: str) -> float:
+    """How far the class's ids are from the file's."""
+    specials = [text for text, token in draft.added.items() if token["special"]]
+    texts = [*PROBES, *(f"before{text}after {text} more" for text in specials[:2])]
+    expected = encode_all(draft.backend, texts)
+    if (layout := stock.rebuilt(draft.layout, name, draft.settings)) is not None:
+        try:
+            return differing_share(encode_all(build(layout), texts), expected)
+        except ValueError:
+            return 1.0
+    found = read_back(draft.source.paths[LAYOUT].parent, texts).get("ids")
+    return differing_share(found, expected) if found else 1.0
+
+
+def _pin_class(draft: Draft, meant: str) -> None:
+    """Name the one class that every version reads as stored, and state what the old one implied."""
+    settings = draft.settings
+    if settings.get("tokenizer_class") != GENERIC:
+        settings["tokenizer_class"] = GENERIC
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        if meant in stock.SENTENCEPIECE_CLASSES:
+            settings.setdefault("padding_side", "left")
+    for key in STALE_KEYS:
+        settings.pop(key, None)
+    # transformers 4 overwrites the stored flag with this one.
+    prefix = any(step.get("add_prefix_space") for step in steps(draft.layout.get("pre_tokenizer")))
+    if is_byte_level(draft.layout) and bool(settings.get("add_prefix_space")) != prefix:
+        settings["add_prefix_space"] = prefix
+
+
+def compare_with_sentencepiece(draft: Draft, texts: Sequence[str], what: str) -> None:
+    pieces = draft.vocabulary.pieces
+    if not pieces or draft.vocabulary.origin != MODEL:
+        return
+    plain = [text for text in texts if not any(token in text for token in draft.added)]
+    expected = [pieces.processor.encode(text) for text in plain]
+    try:
+        share = differing_share(encode_all(draft.backend, plain), expected)
+    except ValueError as error:
+        message = f"Its normalizer is corrupt: {error}. Download it again."
+        raise Refused(Check.DAMAGED_VOCABULARY, MODEL, message) from error
+    if share:
+        message = f"On {what}, {share:.2%} of tokens differ from SentencePiece's."
+        draft.findings.note(Check.INEXACT_CONVERSION, MODEL, message)
+
+
+def _add_tokens(draft: Draft, texts: Sequence[str]) -> None:
+    for text in texts:
+        if not text:
+            message = "A token is empty. Remove it from the list."
+            raise Refused(Check.ADDED_TOKEN_IDS, "tokenizer.add_tokens", message)
+        draft.needed_ids.add(draft.add(text, special=False)["id"])
+    keep_whole(draft, list(texts))

@@ -1,0 +1,186 @@
+"""Reading a folder's vocabulary files, holding them to one another, and choosing the truth."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.source import FETCH_AGAIN, Damaged, Source, is_id, parse_json
+from launcher.preflight.stock import apply_class_rules
+from launcher.tokenizer import byte_level
+from launcher.tokenizer.layout import build, is_byte_level, model_vocabulary
+from launcher.tokenizer.probes import PROBES, encode_all
+
+if TYPE_CHECKING:
+    from launcher.tokenizer.spm import SentencePieceModel
+
+LAYOUT, MODEL, VOCAB, MERGES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
+FILES = (LAYOUT, MODEL, VOCAB, MERGES)
+LARGEST_ID = 2**22
+ELSEWHERE = "Or name a sound tokenizer in the recipe's `tokenizer.path`."
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    layout: Json
+    origin: str  # the file that the ids come from
+    sound: tuple[str, ...]  # the source's files that may be kept
+    pieces: "SentencePieceModel | None"
+
+
+def read_vocabulary(
+    source: Source, tokenizer_class: str, settings: Json, found: Findings
+) -> Vocabulary:
+    damage: dict[str, str] = {}
+
+    def read(name: str, parse: Callable[[bytes], T]) -> T | None:
+        try:
+            return parse(source.read(name)) if name in source else None
+        except Damaged as error:
+            damage[name] = str(error)
+        except ValueError as error:
+            damage[name] = f"It cannot be read: {str(error).rstrip('.')}."
+        return None
+
+    layout, model = read(LAYOUT, _parse_layout), read(MODEL, _parse_model)
+    vocab, merges = read(VOCAB, _parse_vocab), read(MERGES, byte_level.parse_merges)
+    pieces = None if isinstance(model, tuple) else model
+    origin = LAYOUT
+    if layout:
+        source.check_encoding(LAYOUT, found)
+    elif model:
+        origin = MODEL
+        layout = model[0] if isinstance(model, tuple) else model.layout()
+        message = "It is the only vocabulary, and each reader converts it in its own way."
+        if isinstance(model, tuple):
+            message = (
+                f"A tiktoken file stores no split rule. By its size, it is given {model[1]}'s."
+            )
+        found.repair(Check.CONVERTED_VOCABULARY, MODEL, message, None, LAYOUT)
+    elif vocab and merges is not None:
+        origin, layout = VOCAB, _join_pair(vocab, merges)
+        if not _salvage_rules(source, layout) and not apply_class_rules(
+            layout, tokenizer_class, settings
+        ):
+            message = "No file says how text is split before merging, so GPT-2's rule is used."
+            found.repair(Check.CONVERTED_VOCABULARY, VOCAB, message, None, LAYOUT)
+    else:
+        raise _nothing_to_read(source, damage)
+
+    if origin == LAYOUT and model:
+        _compare(
+            MODEL,
+            model_vocabulary(model[0]) if isinstance(model, tuple) else model.ordinary,
+            layout,
+        )
+    if origin != VOCAB and vocab:
+        _compare(VOCAB, vocab, layout)
+    if origin == LAYOUT and merges is not None and merges != byte_level.merges_of(layout):
+        damage[MERGES] = "Its merges are not those of tokenizer.json."
+    for name, reason in damage.items():
+        rebuilt = name == LAYOUT or (name != MODEL and is_byte_level(layout))
+        outcome = f"rebuilt from {origin}" if rebuilt else "left out"
+        found.repair(Check.DAMAGED_VOCABULARY, name, reason, "damaged", outcome)
+    sound = tuple(name for name in FILES if name in source and name not in damage)
+    return Vocabulary(layout, origin, sound, pieces)
+
+
+def _parse_layout(content: bytes) -> Json:
+    layout = parse_json(content)
+    backend = build(layout)
+    if backend.get_vocab_size() == 0 or not isinstance(layout["model"], dict):
+        raise Damaged("Its vocabulary is empty.")
+    layout.setdefault("added_tokens", [])
+    if not all(isinstance(token, dict) and token["content"] for token in layout["added_tokens"]):
+        raise Damaged("An added token is empty.")
+    _check_ids(model_vocabulary(layout))
+    backend.no_padding()
+    encode_all(backend, PROBES)
+    return layout
+
+
+def _parse_model(content: bytes) -> "SentencePieceModel | tuple[Json, str]":
+    if byte_level.is_rank_file(content):
+        layout, rule = byte_level.from_ranks(content)
+        _check_ids(model_vocabulary(layout))
+        return layout, rule
+    from launcher.tokenizer.spm import SentencePieceModel
+
+    return SentencePieceModel.parse(content)
+
+
+def _parse_vocab(content: bytes) -> dict[str, int]:
+    vocab = parse_json(content)
+    _check_ids(vocab)
+    json.dumps(vocab, ensure_ascii=False).encode()  # half a surrogate pair is a ValueError
+    return vocab
+
+
+def _check_ids(vocab: Json) -> None:
+    if not vocab or not all(is_id(id_) and id_ < LARGEST_ID for id_ in vocab.values()):
+        raise Damaged(f"Its ids are not all whole numbers below {LARGEST_ID:,}.")
+    if len(set(vocab.values())) < len(vocab):
+        raise Damaged("Two of its tokens share an id.")
+
+
+def _join_pair(vocab: dict[str, int], merges: byte_level.Merges) -> Json:
+    if "Ġ" not in vocab:
+        message = f"It is not byte-level, so it needs the tokenizer.json beside it. {ELSEWHERE}"
+        raise Refused(Check.MISSING_VOCABULARY, VOCAB, message)
+    made = {left + right for left, right in merges}
+    if stray := [
+        text for merge in merges for text in (*merge, "".join(merge)) if text not in vocab
+    ]:
+        message = f"It uses {stray[0]!r}, which vocab.json lacks. {FETCH_AGAIN}"
+        raise Refused(Check.FOREIGN_VOCABULARY, MERGES, message)
+    for text in vocab.keys() - made:
+        halves = ((text[:cut], text[cut:]) for cut in range(1, min(len(text), 256)))
+        if text[:1] not in "<[" and any(left in vocab and right in vocab for left, right in halves):
+            message = f"It is cut short: no merge makes the token {text!r}. {FETCH_AGAIN}"
+            raise Refused(Check.DAMAGED_VOCABULARY, MERGES, message)
+    return byte_level.from_pair(vocab, merges)
+
+
+def _salvage_rules(source: Source, layout: Json) -> bool:
+    """The rules come first in a tokenizer.json, so one that is cut short usually still has them."""
+    head = source.contents.get(LAYOUT, b"").partition(b'"model":')[0]
+    with suppress(Damaged, ValueError):
+        rules = parse_json(head + b'"model": null}') | {"model": layout["model"]}
+        salvaged = _parse_layout(json.dumps(layout | rules).encode())
+        layout.update(salvaged)
+        return True
+    return False
+
+
+def _compare(name: str, ids: dict[str, int], layout: Json) -> None:
+    """Publishers rename a few unused tokens in one file only, so a few may be absent."""
+    added = {token["content"]: token["id"] for token in layout["added_tokens"]}
+    truth = added | model_vocabulary(layout)
+    moved = [text for text, id_ in ids.items() if truth.get(text, id_) != id_ and text not in added]
+    absent = ids.keys() - truth.keys()
+    if moved or len(absent) > len(ids) / 100:
+        text = moved[0] if moved else min(absent)
+        message = (
+            f"It disagrees with tokenizer.json on {len(moved) + len(absent):,} tokens: {text!r} is "
+            f"{ids[text]} here and {truth.get(text, 'absent')} there. "
+            "Remove the file that does not belong to this model."
+        )
+        raise Refused(Check.FOREIGN_VOCABULARY, name, message)
+
+
+def _nothing_to_read(source: Source, damage: dict[str, str]) -> Refused:
+    for name, reason in damage.items():
+        message = f"{reason} No other vocabulary is sound. {FETCH_AGAIN} {ELSEWHERE}"
+        return Refused(Check.DAMAGED_VOCABULARY, name, message)
+    for name, partner in ((MERGES, VOCAB), (VOCAB, MERGES)):
+        if partner in source:
+            message = f"It is missing, and {partner} is not enough. {FETCH_AGAIN} {ELSEWHERE}"
+            return Refused(Check.MISSING_VOCABULARY, name, message)
+    message = (
+        "There is no tokenizer.json, no tokenizer.model, and no vocab.json with merges.txt. "
+        f"Copy one from where the model came. {ELSEWHERE}"
+    )
+    return Refused(Check.MISSING_VOCABULARY, LAYOUT, message)
