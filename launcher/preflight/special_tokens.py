@@ -7,6 +7,7 @@ from launcher.preflight.findings import Check, Json, Refused
 from launcher.preflight.stock import DEFAULT_NAMES
 from launcher.preflight.vocabulary import LAYOUT
 from launcher.tokenizer.layout import library_errors, set_wrapping
+from launcher.tokenizer.probes import encode_all
 
 USUAL = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>"),
@@ -123,7 +124,7 @@ def keep_whole(draft: Draft, texts: list[str]) -> None:
     for text in texts:
         token = draft.added[text]
         flags = {flag: True for flag in ("normalized", "single_word") if token[flag]}
-        if flags and token["id"] not in backend.encode(f"word{text}word").ids:
+        if flags and token["id"] not in encode_all(backend, [f"word{text}word"])[0]:
             cleared = dict.fromkeys(flags, False)
             token.update(cleared)
             message = f"{text} splits into pieces when it directly follows text."
