@@ -1,0 +1,278 @@
+"""Choosing the fastest setting that fits: path, precision, micro-batch, recomputation, offload."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from math import ceil, inf
+from typing import Any
+
+from launcher.data import Dataset
+from launcher.errors import LaunchError
+from launcher.plan.hardware import Hardware
+from launcher.plan.memory import (
+    Choices,
+    Job,
+    Path,
+    Precision,
+    checkpoint_bytes,
+    device_memory,
+    host_memory,
+    trains_in_fp32,
+)
+from launcher.plan.shape import ModelShape
+from launcher.plan.workload import measure_workload
+from launcher.recipe import Recipe
+from launcher.report.terminal import size
+
+__all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan"]
+
+FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"}
+# Known not to pack. Any other such model is found by the self-check, and planned again.
+GENERAL_TYPES = {"bloom", "mamba", "mamba2", "falcon_mamba", "falcon", "mpt", "gptj", "gpt_neo"}
+# What starting one more micro-batch costs, in the time of so many tokens.
+MICRO_BATCH_COST = {"cpu": 40, "gpu": 500}
+OFFLOADED_MICRO_BATCH_COST = 8000  # every gradient crosses the bus twice
+LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
+# Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
+SMALLEST_FOR_CPU_BF16 = 5e8
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    choices: Choices
+
+    @property
+    def device_memory(self) -> dict[str, int]:
+        return device_memory(self.job, self.choices)
+
+    @property
+    def host_memory(self) -> dict[str, int]:
+        return host_memory(self.job, self.choices)
+
+    @property
+    def peak(self) -> int:
+        """Bytes per worker on its device."""
+        return sum(self.device_memory.values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return checkpoint_bytes(self.job.recipe, self.job.shape, self.choices.precision)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The checkpoints kept, and the one being written."""
+        return self.checkpoint_bytes * (self.job.recipe.checkpoint.keep + 1)
+
+    @property
+    def pins_host_memory(self) -> bool:
+        """Pinned buffers cross the bus faster, but may be rounded up to twice their size."""
+        parts, room = self.host_memory, self.job.hardware.host_memory or 0
+        return bool(self.job.hardware.gpus) and sum(parts.values()) + parts["optimizer"] / 2 < room
+
+    def fits(self) -> bool:
+        hardware = self.job.hardware
+        if hardware.gpus and self.peak > hardware.gpu_memory:
+            return False
+        host = hardware.host_memory
+        return host is None or sum(self.host_memory.values()) <= host
+
+    def to_json(self) -> dict[str, Any]:
+        job = self.job
+        return {
+            "device": job.device,
+            "ranks": job.world_size,
+            "method": job.recipe.method,
+            "parameters": job.parameters,
+            "trained_parameters": job.trained,
+            "steps": job.workload.steps,
+            **asdict(self.choices),
+            "gradient_accumulation": _micro_batches(job, self.choices),
+            "peak_bytes": self.peak,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "disk_bytes": self.disk_bytes,
+            "device_memory": self.device_memory,
+            "host_memory": self.host_memory,
+        }
+
+
+def make_plan(
+    recipe: Recipe, shape: ModelShape, dataset: Dataset, hardware: Hardware, world_size: int
+) -> Plan:
+    if hardware.gpus and hardware.processes > hardware.gpus:
+        raise LaunchError(
+            f"run.processes: {hardware.processes} workers on a node with {hardware.gpus} GPU(s). "
+            "Each worker needs its own. Set run.processes=auto."
+        )
+    if recipe.method == "qlora" and recipe.run.zero == 3:
+        raise LaunchError("run.zero: stage 3 cannot shard 4-bit weights. Set run.zero=2.")
+    return replan(Job(recipe, shape, measure_workload(recipe, dataset), hardware, world_size))
+
+
+def replan(job: Job, path: Path | None = None, below: float | None = None) -> Plan:
+    """The fastest plan that fits, on a given path or with a peak `below` so many bytes."""
+    if plan := _fastest(job, path, below):
+        return plan
+    raise LaunchError(_refusal(job, path, below))
+
+
+def has_dropout(job: Job) -> bool:
+    rates = [rate for name, rate in job.shape.config.items() if name.endswith(("dropout", "drop"))]
+    return any(rates) or (job.recipe.method != "full" and job.recipe.lora.dropout > 0)
+
+
+def _rope_depends_on_length(job: Job) -> bool:
+    """Whether one long sequence would change the rotary angles of those beside it."""
+    config = job.shape.config
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    switch = rope.get("original_max_position_embeddings") or job.shape.setting(
+        "original_max_position_embeddings", "max_position_embeddings"
+    )
+    kind = rope.get("rope_type", rope.get("type"))
+    return kind in ("longrope", "su", "dynamic") and job.workload.longest > switch
+
+
+def _expected_path(job: Job) -> Path:
+    config = job.shape.config
+    if config.get("model_type") in GENERAL_TYPES or config.get("attn_logit_softcapping"):
+        return "general"
+    # Stage 3 gathers a module's weights when it is called, and the fused layer calls none.
+    fusable = job.recipe.run.zero < 3 and not has_dropout(job)
+    return "fused" if fusable and config.get("model_type") in FUSED_TYPES else "packed"
+
+
+def _precision(job: Job) -> Precision:
+    if job.recipe.train.precision != "auto":
+        return job.recipe.train.precision
+    if job.device == "gpu":
+        return "bf16" if job.hardware.fast_bf16 else "fp16"
+    return "bf16" if job.hardware.fast_bf16 and job.parameters > SMALLEST_FOR_CPU_BF16 else "fp32"
+
+
+def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
+    """Families of settings, each slower than all before it. Micro-batch sizes are left open."""
+    run, layers, precision = job.recipe.run, job.shape.layers, _precision(job)
+    path = path or _expected_path(job)
+    if run.recompute == "auto":
+        recomputed = list(range(layers + 1))
+    else:
+        recomputed = [layers if run.recompute == "all" else min(run.recompute, layers)]
+    on_gpu = job.device == "gpu"
+    offloads = [run.offload] if run.offload != "auto" else [False, True] if on_gpu else [False]
+    share = path != "general" and not has_dropout(job) and not _rope_depends_on_length(job)
+    chunk = max(64, LOGITS_AT_ONCE[job.device] // job.shape.vocabulary // 64 * 64)
+    for offload in offloads:
+        # Stage 0 can neither offload nor accumulate 16-bit gradients in fp32.
+        needs_zero = offload or not trains_in_fp32(job.recipe, precision, run.zero)
+        zero = max(run.zero, int(needs_zero))
+        base = Choices(path, precision, zero, offload, 0, False, share, 0, 0, chunk)
+        yield [replace(base, recomputed_layers=count) for count in recomputed]
+        if on_gpu and recomputed[-1]:
+            yield [replace(base, recomputed_layers=recomputed[-1], offload_activations=True)]
+
+
+def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> Plan | None:
+    sizes = _micro_batch_sizes(job)
+    for family in _settings(job, path):
+        plans = (Plan(job, _sized(job, choices, tokens)) for choices in family for tokens in sizes)
+        fitting = [plan for plan in plans if plan.fits() and (not below or plan.peak <= below)]
+        if fitting:
+            # Memory is not spent on a gain too small to measure.
+            limit = 1.01 * min(_step_time(job, plan.choices) for plan in fitting)
+            return next(plan for plan in fitting if _step_time(job, plan.choices) <= limit)
+    return None
+
+
+def _micro_batch_sizes(job: Job) -> list[int]:
+    """From one sequence up to a rank's whole share of a large step."""
+    if _rope_depends_on_length(job):
+        return [1]
+    work = job.workload
+    most = work.tokens * work.spread / job.world_size / job.fewest_micro_batches
+    if job.world_size == job.fewest_micro_batches == 1 and work.heaviest < inf:
+        most = work.heaviest
+    sizes = [work.longest]
+    while sizes[-1] < most:
+        sizes.append(ceil(sizes[-1] * 1.08))
+    return sizes
+
+
+def _sized(job: Job, choices: Choices, tokens: int) -> Choices:
+    work = job.workload
+    sharing = work.tokens / (work.tokens - work.shared_tokens) if choices.share_prefixes else 1
+    keys = ceil(tokens * sharing * 1.25)
+    return replace(choices, micro_batch_tokens=tokens, micro_batch_keys=keys)
+
+
+def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
+    """The prefix that each micro-batch computes anew, and a rank's tokens besides."""
+    work = job.workload
+    prefix = work.shared_tokens / max(1, work.sequences - 1) if choices.share_prefixes else 0
+    return prefix, max(1, work.tokens - prefix * work.sequences) / job.world_size
+
+
+def _micro_batches(job: Job, choices: Choices, load: float = 1) -> int:
+    """How many a rank needs for a step of `load` times the mean size."""
+    prefix, own = _share_of_a_rank(job, choices)
+    needed = ceil(load * own / max(1, choices.micro_batch_tokens - prefix))
+    sequences = ceil(job.workload.sequences / job.world_size)
+    return min(max(needed, job.fewest_micro_batches), sequences)
+
+
+def _step_time(job: Job, choices: Choices) -> float:
+    """An estimate, in the time that one token takes."""
+    prefix, own = _share_of_a_rank(job, choices)
+    loads = (1, (1 + job.workload.spread) / 2, job.workload.spread)
+    count = sum(_micro_batches(job, choices, load) for load in loads) / len(loads)
+    full = job.recipe.method == "full"
+    # With frozen weights the backward pass costs as much as the forward pass, else twice as much.
+    again = choices.recomputed_layers / job.shape.layers / (3 if full else 2)
+    crossing = OFFLOADED_MICRO_BATCH_COST if full and choices.offload else 0
+    return (own + count * (prefix + MICRO_BATCH_COST[job.device])) * (1 + again) + count * crossing
+
+
+def _refusal(job: Job, path: Path | None, below: float | None) -> str:
+    *_, leanest = _settings(job, path)
+    plan = Plan(job, _sized(job, leanest[-1], job.workload.longest))
+    hardware = job.hardware
+    budget = below or hardware.gpu_memory
+    if (hardware.gpus or below) and plan.peak > budget:
+        where, key = ("GPU", "run.gpu_memory") if hardware.gpus else ("worker", "run.host_memory")
+        cause = f"{size(plan.peak)} per {where}, and has {size(budget)} ({key})"
+    else:
+        cause = f"{size(sum(plan.host_memory.values()))} of host memory"
+        cause += " with the optimizer offloaded" if plan.choices.offload else ""
+        cause += f", and has {size(hardware.host_memory or 0)} (run.host_memory)"
+    ways = [f"\n  {change}" for change, other in _nearby(job) if _fastest(other, path, below)]
+    advice = "These fit:" + "".join(ways) if ways else "Use a smaller model or a larger machine."
+    return f"This recipe does not fit. At its leanest it needs {cause}. {advice}"
+
+
+def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
+    """Jobs one change away from this one, each with the words that make the change."""
+    recipe = job.recipe
+
+    def changed(**sections: Any) -> Job:
+        return replace(job, recipe=recipe.model_copy(update=sections))
+
+    def with_run(**settings: Any) -> Job:
+        return changed(run=recipe.run.model_copy(update=settings))
+
+    if recipe.run.recompute != "auto":
+        yield "run.recompute=auto", with_run(recompute="auto")
+    if recipe.run.offload != "auto":
+        yield "run.offload=auto", with_run(offload="auto")
+    if job.world_size > 1 and recipe.run.zero < 3 and recipe.method != "qlora":
+        yield "run.zero=3", with_run(zero=3)
+    if _precision(job) == "fp32":
+        bf16 = recipe.train.model_copy(update={"precision": "bf16"})
+        yield "train.precision=bf16", changed(train=bf16)
+    if recipe.method == "full":
+        rank = recipe.lora.rank
+        yield f"method=lora (with train_sft.sh: --lora_rank {rank})", changed(method="lora")
+    if recipe.method != "qlora" and recipe.run.zero < 3:
+        yield "method=qlora", changed(method="qlora")
+    for length in (2**power for power in range(20, 7, -1) if 2**power < job.workload.longest):
+        shorter = replace(job, workload=replace(job.workload, longest=length))
+        if _fastest(shorter):
+            yield f"data.max_length={length} (longer examples lose turns or are skipped)", shorter
+            break

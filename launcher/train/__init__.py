@@ -1,0 +1,1 @@
+"""Model loading, packing, attention, loss, the loop and checkpoints."""

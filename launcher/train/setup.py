@@ -1,0 +1,49 @@
+"""From a plan to an engine that is ready for its next step."""
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from launcher.data import Dataset
+from launcher.errors import LaunchError
+from launcher.plan.memory import CUDA_CONTEXT
+from launcher.plan.planner import Plan
+from launcher.run.folder import RunFolder
+from launcher.train.engine import Engine
+from launcher.train.loading import load_objective
+from launcher.train.packing import micro_batch
+from launcher.train.ranks import Ranks
+from launcher.train.trials import Note, heaviest_group, needs_trial, settle_memory, settle_path
+
+
+def check_device(plan: Plan) -> None:
+    if plan.job.device == "gpu" and not torch.cuda.is_available():
+        raise LaunchError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
+            "build of torch that suits the driver, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
+    if plan.choices.precision == "fp16" and not get_accelerator().is_fp16_supported():
+        raise LaunchError("train.precision: this device cannot train in fp16. Set it to `auto`.")
+
+
+def start_engine(
+    run: RunFolder, plan: Plan, dataset: Dataset, ranks: Ranks, note: Note
+) -> tuple[Engine, Plan]:
+    """The engine, and the plan as the trials left it."""
+    if plan.job.device == "gpu" and plan.job.recipe.run.gpu_memory != "auto":
+        total = torch.cuda.get_device_properties(ranks.device).total_memory
+        budget = plan.job.hardware.gpu_memory - CUDA_CONTEXT
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), ranks.device)
+    objective = load_objective(run.base, plan, ranks.device)
+    sample = dataset.train.sequences(0)[0]
+    if plan.choices.zero < 3:
+        plan = settle_path(objective, plan, sample, ranks, note)
+        plan = settle_memory(objective, plan, ranks, note)
+        return Engine(objective, plan), plan
+
+    # Sharded weights can be used through the engine only, and it cannot recover from a failure.
+    engine = Engine(objective, plan)
+    plan = settle_path(objective, plan, sample, ranks, note)
+    if ranks.any(needs_trial(plan)):
+        heaviest = micro_batch(heaviest_group(plan), plan.choices.limits, ranks.device)
+        engine.accumulate(heaviest, weight=0.0, is_last=False)
+    return engine, plan

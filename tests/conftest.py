@@ -1,0 +1,7 @@
+import os
+
+# Tests run side by side, and their models are too small for threads to help.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Only the GPU tests use a GPU, and they are run with LAUNCH_TEST_GPU=1.
+if not os.environ.get("LAUNCH_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""

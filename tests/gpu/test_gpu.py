@@ -1,0 +1,102 @@
+"""The kernels and the paths that only a GPU has. Run with LAUNCH_TEST_GPU=1."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import yaml
+
+from tests.train.harness import plain_recipe, train_here
+from tests.train.reference import assert_matches_plain_loop
+from tests.train.test_attention import assert_attention_is_exact
+from tests.train.test_loop import stop_after
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a GPU and LAUNCH_TEST_GPU=1"
+)
+BF16 = {"precision": "bf16"}
+SETTINGS = {
+    "fp32": ({"method": "full"}, "fused", 1e-4),
+    "lora": ({"train": BF16 | {"gradient_accumulation": 2}}, "fused", 0.05),
+    "qlora": ({"train": BF16, "method": "qlora"}, "fused", 0.05),
+    "full": ({"train": BF16, "method": "full"}, "fused", 0.05),
+    "fp16": ({"train": {"precision": "fp16"}}, "fused", 0.05),
+    "offload": (
+        {"train": BF16 | {"gradient_accumulation": 2}, "method": "full", "run": {"offload": True}},
+        "fused",
+        0.05,
+    ),
+    "stage 3": ({"train": BF16, "method": "full", "run": {"zero": 3}}, "packed", 0.05),
+    "qwen3": ({"train": BF16, "model_type": "qwen3"}, "fused", 0.05),
+    "phi3": ({"train": BF16, "model_type": "phi3"}, "fused", 0.05),
+    "gpt2": ({"train": BF16, "model_type": "gpt2"}, "packed", 0.05),
+    "bloom": ({"train": BF16, "model_type": "bloom"}, "general", 0.05),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()  # a run has one model, and this process has many
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.02), (torch.float32, 1e-3)])
+def test_attention_on_random_trees(window, dtype, tolerance):
+    for seed in range(30):
+        assert_attention_is_exact(seed, window, "cuda", dtype, tolerance)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_stopped_and_resumed_run_matches_the_plain_loop(tmp_path, name):
+    settings, path, tolerance = SETTINGS[name]
+    recipe = plain_recipe(tmp_path, **settings)
+    train_here(recipe, stop_after(1))
+    plan = train_here(recipe)
+    assert (plan["device"], plan["path"]) == ("gpu", path)
+    assert_matches_plain_loop(recipe, tolerance)
+
+
+def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):
+    def offloaded(plan):
+        choices = replace(plan.choices, recomputed_layers=2, offload_activations=True)
+        return replace(plan, choices=choices)
+
+    def forbid_compiling():
+        torch.compiler.set_stance("fail_on_recompile")
+        return False
+
+    recipe = plain_recipe(tmp_path, train=BF16)
+    try:
+        train_here(recipe, forbid_compiling, offloaded)
+    finally:
+        torch.compiler.set_stance("default")
+    assert_matches_plain_loop(recipe, 0.05)
+
+
+def test_forward_and_backward_never_wait_for_the_gpu(tmp_path, monkeypatch):
+    from launcher.train.engine import Engine
+
+    accumulate, checked = Engine.accumulate, []
+
+    def strict(self, batch, weight, is_last):
+        torch.cuda.set_sync_debug_mode("default" if is_last else "error")
+        checked.append(not is_last)
+        try:
+            return accumulate(self, batch, weight, is_last)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Engine, "accumulate", strict)
+    train_here(plain_recipe(tmp_path, train=BF16 | {"gradient_accumulation": 2}))
+    assert any(checked)
+
+
+def test_the_launch_command(tmp_path):
+    recipe = plain_recipe(tmp_path, train={"precision": "auto"})
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    subprocess.run([sys.executable, "-m", "launcher", tmp_path / "recipe.yaml"], check=True)
+    assert json.loads((recipe.output / "plan.json").read_text())["device"] == "gpu"
+    assert_matches_plain_loop(recipe, 0.05)

@@ -1,0 +1,113 @@
+"""Runs inside the calling process, which saves a worker's start-up."""
+
+import json
+import os
+import random
+import socket
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from launcher.data import prepare_data
+from launcher.plan.hardware import detect_hardware
+from launcher.plan.planner import make_plan
+from launcher.plan.shape import shape_of_folder
+from launcher.preflight import inspect, write_repaired
+from launcher.recipe import Recipe
+from launcher.run.folder import RunFolder
+from launcher.train.loop import train
+from tests.tiny import sentence, tiny_model
+
+PLAIN = {
+    "global_batch_size": 4,
+    "learning_rate": 1e-3,
+    "schedule": "constant",
+    "warmup": 0,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.5,
+    "precision": "fp32",
+}
+
+
+def branching_data(path, rows=9, seed=0):
+    """Rows that share a system prompt, a question or nothing, and one that is another's start."""
+    rng = random.Random(seed)
+    systems = [[], [{"role": "system", "content": sentence(rng, 20, 20)}]]
+    questions = [sentence(rng) for _ in range(3)]
+    chats = []
+    for number in range(rows):
+        turns = [*rng.choice(systems), {"role": "user", "content": rng.choice(questions)}]
+        answer = sentence(rng)
+        if number == 1:
+            turns, answer = chats[0][:-1], f"{chats[0][-1]['content']} {answer}"
+        chats.append([*turns, {"role": "assistant", "content": answer}])
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return path
+
+
+def plain_recipe(folder, model_type="llama", config=None, *, train=None, data=None, **others):
+    """Nine rows in steps of four, so that the last step has one example."""
+    folder.mkdir(exist_ok=True)
+    # Weights large enough for attention, and so a wrong mask, to show in the loss.
+    model = tiny_model(folder / "model", model_type, initializer_range=0.2, **config or {})
+    rows = branching_data(folder / "data.jsonl")
+    return Recipe(
+        model=str(model),
+        output=folder / "run",
+        data={"path": str(rows), "shuffle": False} | (data or {}),
+        train=PLAIN | (train or {}),
+        **others,
+    )
+
+
+def prepare(recipe):
+    run = RunFolder(recipe.output)
+    run.path.mkdir(exist_ok=True)
+    diagnosis = inspect(recipe.model, recipe.tokenizer)
+    diagnosis.raise_if_refused()
+    dataset = prepare_data(
+        recipe.data,
+        diagnosis.tokenizer,
+        context_length=diagnosis.context_length,
+        seed=recipe.train.seed,
+        folder=run.data,
+    )
+    if not run.base.exists():
+        write_repaired(diagnosis, run.base, used_ids=dataset.used_ids)
+    return run, dataset
+
+
+def planned(recipe, world_size=1):
+    run, dataset = prepare(recipe)
+    hardware = detect_hardware(recipe)
+    return run, make_plan(recipe, shape_of_folder(run.base), dataset, hardware, world_size)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def train_here(recipe, stop=lambda: False, change=lambda plan: plan):
+    """Train on one rank. Returns plan.json."""
+    run, plan = planned(recipe)
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with patch.dict(os.environ, alone):
+        if not dist.is_initialized():  # a store in memory listens on no socket
+            backend = "nccl" if plan.job.device == "gpu" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        train(recipe, run, change(plan), stop)
+    return json.loads(run.plan.read_text())
+
+
+if __name__ == "__main__":  # one rank of several, training each prepared recipe in turn
+    dist.init_process_group(
+        "gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2
+    )
+    for text in Path(sys.argv[2]).read_text().splitlines():
+        each = Recipe.model_validate_json(text)
+        train(each, *planned(each, world_size=2), lambda: False)

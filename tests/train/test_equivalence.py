@@ -1,0 +1,116 @@
+"""Loss, gradient norm and weights equal those of a plain PyTorch loop."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import yaml
+
+from tests.train.harness import free_port, plain_recipe, prepare, train_here
+from tests.train.reference import assert_matches_plain_loop
+
+ARCHITECTURES = [
+    ("llama", {"attention_bias": True, "mlp_bias": True}, "fused"),
+    ("mistral", {"sliding_window": 12}, "fused"),
+    ("qwen2", {"tie_word_embeddings": True}, "fused"),
+    ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "fused"),
+    ("gemma", {}, "fused"),
+    ("phi3", {"partial_rotary_factor": 0.5}, "fused"),
+    ("gemma3_text", {"sliding_window": 12}, "packed"),
+    ("gpt2", {}, "packed"),
+    ("opt", {}, "packed"),
+    ("gemma2", {"attn_logit_softcapping": 1.0}, "general"),
+    ("bloom", {}, "general"),
+    ("mamba", {}, "general"),
+    ("granite", {"logits_scaling": 4.0}, "general"),  # an unknown head, found by the self-check
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "general"),  # likewise a convolution
+]
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize(("model_type", "config", "path"), ARCHITECTURES)
+def test_each_architecture(tmp_path, model_type, config, path, method):
+    # Where a gradient is zero but for rounding, as a key's bias has, Adam makes steps of the noise.
+    rate = {"learning_rate": 2e-5} if method == "full" else {}
+    recipe = plain_recipe(tmp_path, model_type, config, method=method, train=rate)
+    assert train_here(recipe)["path"] == path
+    assert_matches_plain_loop(recipe)
+
+
+SETTINGS = {
+    "stage 0": {"run": {"zero": 0}, "train": {"gradient_accumulation": 2}},
+    "stage 1": {"run": {"zero": 1}, "method": "full", "train": {"gradient_accumulation": 2}},
+    "stage 2": {"method": "full", "train": {"gradient_accumulation": 4}},
+    "stage 2, lora": {"train": {"gradient_accumulation": 3}},
+    "stage 3": {"run": {"zero": 3}, "method": "full", "train": {"gradient_accumulation": 2}},
+    "stage 3, lora": {"run": {"zero": 3, "recompute": "all"}},
+    "offload": {"run": {"offload": True}, "method": "full", "train": {"gradient_accumulation": 2}},
+    "recomputed": {"run": {"recompute": 1}, "lora": {"targets": ["v_proj", "up_proj"]}},
+    "qlora": {"method": "qlora"},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_setting_on_one_rank(tmp_path, name):
+    recipe = plain_recipe(tmp_path, **SETTINGS[name])
+    train_here(recipe)
+    assert_matches_plain_loop(recipe)
+
+
+def test_each_setting_on_two_ranks(tmp_path):
+    recipes = [plain_recipe(tmp_path / name, **settings) for name, settings in SETTINGS.items()]
+    for recipe in recipes:
+        prepare(recipe)
+    (tmp_path / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
+    command = [
+        sys.executable,
+        "-m",
+        "tests.train.harness",
+        tmp_path / "store",
+        tmp_path / "recipes",
+    ]
+    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    workers = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    for recipe in recipes:
+        assert_matches_plain_loop(recipe)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_two_ranks_under_each_launcher(tmp_path, launcher):
+    settings = {"launcher": launcher, "processes": 2}
+    recipe = plain_recipe(tmp_path, run=settings, train={"gradient_accumulation": 2})
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    subprocess.run([sys.executable, "-m", "launcher", tmp_path / "recipe.yaml"], check=True)
+    assert json.loads((recipe.output / "plan.json").read_text())["ranks"] == 2
+    assert_matches_plain_loop(recipe)
+
+
+def test_small_micro_batches_and_head_chunks_change_nothing(tmp_path):
+    def cramped(plan):
+        small = {"micro_batch_tokens": 50, "head_chunk": 3, "recomputed_layers": 2}
+        return replace(plan, choices=replace(plan.choices, **small))
+
+    recipe = plain_recipe(tmp_path, method="full")
+    with torch.backends.mkldnn.flags(enabled=False):  # the products that other processors use
+        train_here(recipe, change=cramped)
+    assert_matches_plain_loop(recipe)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["stage 0", "stage 1", "stage 2", "stage 3, lora", "offload"])
+def test_sixteen_bits_stay_close(tmp_path, name, precision):
+    settings = dict(SETTINGS[name])
+    settings["train"] = settings.get("train", {}) | {"precision": precision}
+    recipe = plain_recipe(tmp_path, **settings)
+    train_here(recipe)
+    assert_matches_plain_loop(recipe, tolerance=0.05)
