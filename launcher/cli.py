@@ -1,7 +1,5 @@
 """The `launch` command: its subcommands, and the one place where a user's mistake is shown."""
 
-import importlib
-import importlib.util
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,15 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from launcher.commands import colossal, export, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
-
-COMMANDS = {
-    "run": ["run", "plan", "status"],
-    "init": ["init"],
-    "preflight": ["check", "repair"],
-    "preview": ["preview"],
-    "export": ["chat", "export"],
-}
 
 
 class RunByDefault(TyperGroup):
@@ -61,12 +52,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _module, _names in COMMANDS.items():
-    if importlib.util.find_spec(f"launcher.commands.{_module}"):
-        for _name in _names:
-            _found = getattr(importlib.import_module(f"launcher.commands.{_module}"), _name, None)
-            if _found:
-                app.command()(_found)
+for command in (
+    *(run.run, init.init, preflight.check, preflight.repair, preview.preview),
+    *(run.plan, run.status, export.chat, export.export),
+):
+    app.command()(command)
+app.command(
+    hidden=True,
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(colossal.train_sft)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,1 +1,5 @@
 """Starting workers through torchrun, accelerate or Slurm, and stopping them."""
+
+import sys
+
+PYTHON = [sys.executable, "-P"]  # -P keeps the working directory off the module path

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Sequence
 from importlib.resources import files
 
+from launcher.dispatch import PYTHON
 from launcher.dispatch.placement import Node
 from launcher.dispatch.rendezvous import serve_store
 from launcher.dispatch.signals import die_with_parent
 from launcher.errors import LaunchError
-
-PYTHON = [sys.executable, "-P"]  # -P keeps the working directory off the module path
 
 
 def agent_command(launcher: str, node: Node, processes: int, arguments: Sequence[str]) -> list[str]:

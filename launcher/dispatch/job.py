@@ -4,7 +4,7 @@ import re
 import shlex
 from importlib.resources import files
 
-from launcher.dispatch.agent import PYTHON
+from launcher.dispatch import PYTHON
 from launcher.errors import LaunchError
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder

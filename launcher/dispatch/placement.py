@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from launcher.dispatch import slurm
+from launcher.dispatch import job, slurm
 from launcher.errors import LaunchError
+from launcher.recipe import Recipe
 
 DEFAULT_PORT = 29500
 
@@ -67,6 +68,27 @@ def locate_node(nodes: int) -> Node:
     if rank >= count:
         raise LaunchError(f"NODE_RANK is {rank}, and `run.nodes` is {count}. Ranks start at 0.")
     return Node(rank, count, host, _port() or DEFAULT_PORT)
+
+
+def spans_allocation() -> bool:
+    """Whether this process must start a launch on each node of the allocation that it is in."""
+    return slurm.needs_srun() and not is_placed()
+
+
+def submits(recipe: Recipe) -> bool:
+    return recipe.run.launcher == "slurm" and not slurm.in_allocation()
+
+
+def world_size(recipe: Recipe, processes_here: int) -> int:
+    """How many ranks a launch from this process will have."""
+    adopt_slurm_task()
+    if is_worker():
+        return int(os.environ["WORLD_SIZE"])
+    if submits(recipe):
+        stated = recipe.run.processes
+        return recipe.run.nodes * (job.gpus_per_node(recipe) or 1 if stated == "auto" else stated)
+    nodes = slurm.allocated_nodes() if spans_allocation() else locate_node(recipe.run.nodes).count
+    return processes_here * nodes
 
 
 def _slurm_rendezvous() -> tuple[str, int]:

@@ -12,7 +12,7 @@ from launcher.dispatch.agent import agent_command
 from launcher.dispatch.placement import Node
 from launcher.pipeline.changes import PREPARED_FROM, file_changes, setting_changes
 from launcher.pipeline.fit import plan_as_stated, plan_for_job
-from launcher.pipeline.launch import node_command, spans_allocation, submits
+from launcher.pipeline.launch import node_command
 from launcher.pipeline.request import Request
 from launcher.plan.display import show_plan
 from launcher.plan.hardware import detect_hardware
@@ -49,7 +49,7 @@ class DryRun:
 
 
 def dry_run(request: Request) -> DryRun:
-    if submits(request.recipe):
+    if placement.submits(request.recipe):
         job.options_of(request.recipe)
     with tempfile.TemporaryDirectory() as scratch:
         shape, dataset = _shape_and_data(request, Path(scratch))
@@ -84,10 +84,10 @@ def _shape_and_data(request: Request, scratch: Path) -> tuple[ModelShape, Datase
 
 def _dispatch(request: Request, shape: ModelShape, dataset: Dataset) -> DryRun:
     recipe, run = request.recipe, request.run
-    if submits(recipe):
+    if placement.submits(recipe):
         script = job.job_script(recipe, run, checkpoint_bytes(recipe, shape))
         return DryRun(plan_for_job(recipe, shape, dataset), ["sbatch", str(run.job_script)], script)
-    if spans_allocation():
+    if placement.spans_allocation():
         nodes, stated = slurm.allocated_nodes(), recipe.run.gpu_memory != "auto"
         plan = plan_as_stated(recipe, shape, dataset, 0, nodes) if stated else None
         return DryRun(plan, slurm.srun_command(nodes, node_command(request)))

@@ -6,8 +6,8 @@ The stages are imported late, so that the workers start on their own imports fir
 import os
 import sys
 
-from launcher.dispatch import job, placement, slurm
-from launcher.dispatch.agent import PYTHON, agent_command
+from launcher.dispatch import PYTHON, job, placement, slurm
+from launcher.dispatch.agent import agent_command
 from launcher.dispatch.link import Outcome
 from launcher.dispatch.placement import Node
 from launcher.dispatch.signals import Signals
@@ -17,7 +17,6 @@ from launcher.files import write_whole
 from launcher.pipeline import ending
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import Hardware, detect_hardware, worker_environment
-from launcher.recipe import Recipe
 from launcher.run.checkpoints import explain_write_errors
 from launcher.run.folder import RunFolder
 from launcher.run.lock import owning
@@ -35,9 +34,9 @@ def launch(request: Request) -> int:
         return work_for_another_launcher(request)
     signals = Signals()
     try:
-        if spans_allocation():
+        if placement.spans_allocation():
             status = _run_across_allocation(request, signals)
-        elif submits(request.recipe):
+        elif placement.submits(request.recipe):
             with signals.interrupting():
                 return _submit(request)
         else:
@@ -47,14 +46,6 @@ def launch(request: Request) -> int:
     if status == RESUMABLE and slurm.is_submitted_job() and not slurm.in_step():
         slurm.requeue_if_out_of_time(signals)
     return status
-
-
-def spans_allocation() -> bool:
-    return slurm.needs_srun() and not placement.is_placed()
-
-
-def submits(recipe: Recipe) -> bool:
-    return recipe.run.launcher == "slurm" and not slurm.in_allocation()
 
 
 def node_command(request: Request) -> list[str]:

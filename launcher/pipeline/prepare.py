@@ -133,7 +133,6 @@ def _start_afresh(request: Request, check_fit: Check) -> None:
         )
         diagnosis.raise_if_refused()
         show(diagnosis)
-        show_summary(dataset)
         check_fit(staging)
         for path in _products(run):
             discard(path)
@@ -141,6 +140,7 @@ def _start_afresh(request: Request, check_fit: Check) -> None:
         staging.data.replace(run.data)
     finally:
         discard(staging.path)
+    show_summary(open_data(run.data))
     write_whole(run.preflight, json_bytes(diagnosis.to_json()))
     update_state(run, digests=changes.digests(recipe))
     write_whole(

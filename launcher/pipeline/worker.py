@@ -129,9 +129,12 @@ def _launch_id(run: RunFolder) -> str:
 
 def _train(recipe: Recipe, run: RunFolder, stop_requested: Callable[[], bool]) -> Outcome:
     from launcher.pipeline.fit import plan_here
+    from launcher.plan.display import show_plan
     from launcher.train.loop import train
 
     plan = plan_here(recipe, run, detect_hardware(recipe), int(os.environ["WORLD_SIZE"]))
+    if os.environ["RANK"] == "0":
+        show_plan(plan)
     with explain_write_errors(run):
         return Outcome("finished" if train(recipe, run, plan, stop_requested) else "stopped")
 

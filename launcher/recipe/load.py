@@ -46,7 +46,7 @@ def build_recipe(document: Document, overrides: Sequence[str] = ()) -> Recipe:
             values[name] = values[name] | value
         else:
             overridden.append(key)
-            _assign(values, key, value)
+            assign(values, key, value)
     try:
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
@@ -70,7 +70,7 @@ def _override_value(key: Key, text: str) -> Any:
     return None if text in NULLS else text
 
 
-def _assign(values: dict[str, Any], key: tuple[str, ...], value: Any) -> None:
+def assign(values: dict[str, Any], key: tuple[str, ...], value: Any) -> None:
     for name in key[:-1]:
         if not isinstance(values.get(name), dict):
             values[name] = {}
