@@ -1,0 +1,1 @@
+"""After training: a merged model, a GGUF file, Megatron's tokenizer files, and a chat."""

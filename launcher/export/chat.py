@@ -1,0 +1,132 @@
+"""Talking to a model through the template that it was trained with."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from transformers import GenerationConfig
+
+from launcher.data import encode_prompt
+from launcher.errors import LaunchError
+from launcher.export.loading import DTYPES, load_model
+from launcher.export.source import Source
+from launcher.report.terminal import console
+
+# A model's output must not be able to drive the terminal.
+CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float  # 0 is greedy
+
+
+def chat(source: Source, prompt: str | None, system: str | None, sampling: Sampling) -> None:
+    """Answer `prompt`, or else each line of standard input as one conversation."""
+    system = source.system if system is None else system
+    opening = [{"role": "system", "content": system}] if system else []
+    if source.tokenizer.chat_template is None:
+        raise LaunchError(
+            f"{source.adapter or source.folder}: has no chat template. "
+            "Save the one that it was trained with there, as chat_template.jinja."
+        )
+    model = _load(source)
+    turns: list[dict[str, str]] = []
+    for question in [prompt] if prompt is not None else _questions():
+        if question == "/new" and prompt is None:
+            turns = []
+            continue
+        turns.append({"role": "user", "content": question})
+        context = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
+        while len(ids := encode_prompt(source.tokenizer, opening + turns)) >= context:
+            if len(turns) == 1:
+                raise LaunchError(
+                    f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. "
+                    "Shorten it."
+                )
+            del turns[:2]
+            console.print("(the context is full, so the oldest exchange is forgotten)")
+        answer = _answer(model, source, ids, sampling, context - len(ids))
+        turns.append({"role": "assistant", "content": answer})
+
+
+def _load(source: Source) -> Any:
+    if torch.cuda.is_available():
+        fast = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        dtype = DTYPES[source.training.get("precision", fast)]
+        model = load_model(source, dtype, "auto", in_4bit=source.is_quantized)
+    else:
+        model = load_model(source, torch.float32, "cpu", in_4bit=False)
+    # The folder's penalties and sampling would fill in for whatever is not passed to generate().
+    inner = model.get_base_model() if source.adapter else model
+    inner.generation_config = GenerationConfig()
+    return model.eval()
+
+
+def _questions() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        import readline  # noqa: F401  Gives input() line editing and history.
+
+        console.print("/new starts again, Ctrl-C cuts an answer short, Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if is_terminal and sys.stdout.isatty() else "").strip()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if line:
+            yield line
+
+
+def _answer(model: Any, source: Source, ids: list[int], sampling: Sampling, room: int) -> str:
+    printer = _Printer(source, ids)
+    options: dict[str, Any] = {"do_sample": sampling.temperature > 0}
+    if sampling.temperature:
+        options["temperature"] = sampling.temperature
+    inputs = torch.tensor([ids], device=model.device)
+    limit = "--max-tokens" if sampling.max_tokens <= room else "the end of the context"
+    try:
+        model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=min(sampling.max_tokens, room),
+            eos_token_id=source.stop_ids or None,
+            pad_token_id=next(iter(source.stop_ids), 0),
+            streamer=printer,
+            **options,
+        )
+    except KeyboardInterrupt:
+        limit = "Ctrl-C"
+    print(flush=True)
+    if printer.stopped:
+        console.print(f"(stopped by itself after {printer.count} tokens)")
+    else:
+        console.print(f"(did not stop by itself: cut off by {limit} after {printer.count} tokens)")
+    return printer.text
+
+
+class _Printer:
+    """transformers' streamer protocol. It prints each token as soon as it completes a character."""
+
+    def __init__(self, source: Source, prompt_ids: list[int]) -> None:
+        self._source = source
+        # Primed with the prompt, so that the answer's first space is decoded as in its context.
+        self._decoder = DecodeStream(prompt_ids[-8:], skip_special_tokens=False)
+        self.text, self.count, self.stopped = "", 0, False
+
+    def put(self, ids: torch.Tensor) -> None:
+        if ids.ndim == 2:  # the prompt
+            return
+        self.count += 1
+        self.stopped = (token := int(ids)) in self._source.stop_ids
+        if not self.stopped:
+            piece = self._decoder.step(self._source.tokenizer.backend, token) or ""
+            self.text += piece
+            print(piece.translate(CONTROLS) if sys.stdout.isatty() else piece, end="", flush=True)
+
+    def end(self) -> None:
+        pass

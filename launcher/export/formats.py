@@ -1,0 +1,63 @@
+"""An export from start to end. What can be refused cheaply is refused before torch is imported."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from launcher.errors import LaunchError
+from launcher.export.destination import Exported, free_folder, free_gguf_paths
+from launcher.export.source import open_source, read_tokenizer
+
+DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("fp16", "bf16", "q8_0", "fp32")}
+SPELLINGS = {
+    **dict.fromkeys(("f32", "float32"), "fp32"),
+    **dict.fromkeys(("f16", "float16"), "fp16"),
+    "bfloat16": "bf16",
+}
+
+
+def export_model(
+    name: str,
+    kind: str,
+    out: Path,
+    *,
+    dtype: str | None = None,
+    tensor_parallel: int = 1,
+    trust_remote_code: bool = False,
+) -> Exported:
+    dtype = _checked_dtype(kind, dtype)
+    try:
+        if kind == "megatron":
+            from launcher.export.megatron import export_megatron
+
+            return export_megatron(read_tokenizer(name), free_folder(out), tensor_parallel)
+        if kind == "merged":
+            folder = free_folder(out)
+            with open_source(name, near=folder, trust_remote_code=trust_remote_code) as source:
+                from launcher.export.merged import export_merged
+
+                return export_merged(source, folder, dtype)
+        if find_spec("gguf") is None:
+            raise LaunchError("--format gguf needs the gguf package. Run `pip install gguf`.")
+        path, modelfile = free_gguf_paths(out)
+        with open_source(name, near=path, trust_remote_code=trust_remote_code) as source:
+            from launcher.export.gguf.writer import export_gguf
+
+            return export_gguf(source, path, modelfile, dtype or "fp16")
+    except OSError as error:
+        raise LaunchError(
+            f"{error.filename or out}: {error.strerror or error}. Nothing was exported. "
+            "Mend that, or choose another --out."
+        ) from error
+
+
+def _checked_dtype(kind: str, typed: str | None) -> str | None:
+    if typed is None:
+        return None
+    if kind not in DTYPES:
+        raise LaunchError(f"--dtype: --format {kind} writes no weights. Leave the option out.")
+    dtype = SPELLINGS.get(typed.lower(), typed.lower())
+    if dtype not in DTYPES[kind]:
+        choices = ", ".join(DTYPES[kind]).replace("fp", "f")
+        more = " For smaller files, run llama-quantize on the f16 one." if kind == "gguf" else ""
+        raise LaunchError(f"--dtype {typed}: --format {kind} takes {choices}.{more}")
+    return dtype

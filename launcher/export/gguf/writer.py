@@ -1,0 +1,115 @@
+"""Writing a GGUF file a tensor at a time, and reading it back."""
+
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import xxhash
+from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValueType, LlamaFileType
+
+from launcher.export.destination import Exported, differs, new_files, require_room
+from launcher.export.gguf.architecture import family_of, gguf_architecture
+from launcher.export.gguf.modelfile import modelfile
+from launcher.export.gguf.reader import StoredTensor, read_gguf
+from launcher.export.gguf.vocabulary import gguf_vocabulary
+from launcher.export.source import Source
+from launcher.export.weights import LazyTensor, each_tensor, finite_as, open_model
+
+KINDS = {
+    "fp32": (Kind.F32, LlamaFileType.ALL_F32),
+    "fp16": (Kind.F16, LlamaFileType.MOSTLY_F16),
+    "bf16": (Kind.BF16, LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Kind.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+}
+FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+    list: GGUFValueType.ARRAY,
+}
+QUANTIZE_ROWS = 256
+
+
+def export_gguf(source: Source, path: Path, modelfile_path: Path, dtype: str) -> Exported:
+    family_of(source.config)  # refuse before any work
+    model = open_model(source)
+    architecture = gguf_architecture(model)
+    rows = architecture.tensors["token_embd.weight"].shape[0]
+    vocabulary = gguf_vocabulary(source.tokenizer, rows, source.stop_ids)
+    matrix_kind, file_type = KINDS[dtype]
+    fields: dict[str, Any] = {
+        "general.architecture": architecture.name,
+        "general.name": path.stem,
+        "general.file_type": int(file_type),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{architecture.name}.{key}": value for key, value in architecture.settings.items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.fields.items()},
+    }
+    for name, template in source.tokenizer.chat_templates.items():
+        fields["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
+    text, notes = modelfile(path.name, source.tokenizer, source.stop_ids, source.system)
+
+    with new_files(path, modelfile_path) as (draft, modelfile_draft):
+        written = _write(draft, fields, architecture.tensors, matrix_kind)
+        read_fields, read_tensors = read_gguf(draft)
+        for key, value in fields.items():
+            if read_fields.get(key) != (
+                float(np.float32(value)) if type(value) is float else value
+            ):
+                raise differs(path, key)
+        for name, tensor in written.items():
+            if read_tensors.get(name) != tensor:
+                raise differs(path, name)
+        modelfile_draft.write_text(text, "utf-8")
+    return Exported(
+        [path, modelfile_path],
+        f"{len(written)} tensors ({matrix_kind.name.lower()}) and {rows:,} tokens read back as written",
+        [*model.notes, *architecture.notes, *vocabulary.notes, *notes],
+    )
+
+
+def _write(
+    path: Path, fields: dict[str, Any], tensors: dict[str, LazyTensor], matrix_kind: Kind
+) -> dict[str, StoredTensor]:
+    kinds = {name: _kind(tensor.shape, matrix_kind) for name, tensor in tensors.items()}
+    with closing(gguf.GGUFWriter(path, fields["general.architecture"])) as writer:
+        for key, value in fields.items():
+            if key != "general.architecture":
+                writer.add_key_value(key, value, VALUE_TYPES[type(value)])
+        total = 0
+        for name, tensor in tensors.items():
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name])
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kinds[name])
+            total += math.prod(shape)
+        require_room(path, total)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        written = {}
+        for name, tensor in each_tensor(tensors):
+            content = _encoded(name, tensor.load(), kinds[name])
+            writer.write_tensor_data(content)
+            digest = xxhash.xxh3_64_hexdigest(content.data)
+            written[name] = StoredTensor(tensor.shape, kinds[name], digest)
+    return written
+
+
+def _kind(shape: tuple[int, ...], matrix_kind: Kind) -> Kind:
+    if len(shape) == 1:
+        return Kind.F32
+    block, _ = gguf.GGML_QUANT_SIZES[matrix_kind]
+    return matrix_kind if shape[-1] % block == 0 else Kind.F16
+
+
+def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
+    if kind in FLOATS:
+        return finite_as(name, tensor, FLOATS[kind]).view(torch.uint8).numpy()
+    parts = (finite_as(name, rows, torch.float32) for rows in tensor.split(QUANTIZE_ROWS))
+    return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in parts])

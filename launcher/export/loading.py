@@ -1,0 +1,140 @@
+"""What needs transformers' own model: a chat, and adapters that only PEFT can merge.
+
+A QLoRA adapter learned to correct a 4-bit copy of the base, rounding errors and all. So it is
+always put on that copy, never on the original weights.
+"""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.errors import LaunchError
+from launcher.export.source import Source
+from launcher.preflight.adapter import adapter_entry
+from launcher.preflight.weights import list_tensors
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:
+    """The base with its adapter on. Without `in_4bit`, 4-bit weights are held unpacked."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device}
+    rounded = quantized_weights(source) if source.is_quantized else {}
+    if rounded and in_4bit:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    _require_trust(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source.base, trust_remote_code=source.trust_remote_code, **options
+    )
+    if not in_4bit:
+        for name, transposed in rounded.items():
+            weight = model.get_parameter(name).data
+            weight.copy_(through_nf4(DTYPES[source.training["precision"]], transposed, weight))
+    if source.adapter is None:
+        return model
+    from peft import PeftModel
+
+    # An adapter from elsewhere may carry a whole embedding, grown for its new tokens.
+    stored = list_tensors(source.adapter, adapter_entry(source.adapter))
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    if whole := [
+        t for key, t in stored.items() if re.search(rf"{name}(\.base_layer)?\.weight$", key)
+    ]:
+        model.resize_token_embeddings(whole[0].shape[0], mean_resizing=False)
+    try:
+        return PeftModel.from_pretrained(model, source.adapter)
+    except (ValueError, RuntimeError, KeyError, TypeError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise LaunchError(
+            f"{source.adapter}: PEFT cannot put this adapter on its base model: {cause}"
+        ) from error
+
+
+def merge_in_memory(source: Source) -> Path:
+    """Have PEFT merge the adapter in fp32, compare the logits, and save into the scratch folder."""
+    model = load_model(source, torch.float32, "cpu", in_4bit=False).eval()
+    ids = torch.tensor([source.tokenizer.backend.encode("A short text, 123.").ids])
+    with torch.no_grad():
+        expected = model(input_ids=ids).logits
+        head = _innermost(model.get_output_embeddings())
+        embedding = _innermost(model.get_input_embeddings())
+        was_tied = head.weight is embedding.weight
+        if was_tied:  # else merging into one would change the other
+            head.weight = torch.nn.Parameter(head.weight.clone())
+        try:
+            merged = model.merge_and_unload()
+        except (AttributeError, NotImplementedError, ValueError, TypeError) as error:
+            raise LaunchError(f"{source.adapter}: PEFT cannot merge it: {error}") from error
+        head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+        merged.config.tie_word_embeddings = was_tied and head.weight.equal(embedding.weight)
+        if merged.config.tie_word_embeddings:
+            head.weight = embedding.weight
+        error_size = (merged(input_ids=ids).logits - expected).abs().max()
+    if not error_size <= 1e-3 * max(1, expected.abs().max()):
+        raise LaunchError(
+            f"{source.adapter}: merging changes the model's logits by {error_size:.2g}, so this "
+            "kind of adapter cannot be merged. Load it with PEFT instead."
+        )
+    merged.save_pretrained(source.scratch / "merged")
+    return source.scratch / "merged"
+
+
+def quantized_weights(source: Source) -> dict[str, bool]:
+    """The weights that QLoRA holds in 4 bits, and whether each is stored transposed."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.pytorch_utils import Conv1D
+
+    if find_spec("bitsandbytes") is None:
+        raise LaunchError("A QLoRA adapter needs bitsandbytes. Run `pip install bitsandbytes`.")
+    _require_trust(source)
+    trust = {"trust_remote_code": source.trust_remote_code}
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(source.base, **trust)
+        model = AutoModelForCausalLM.from_config(config, **trust)
+    kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # no public name has this
+    return {
+        f"{name}.weight": type(module) is Conv1D
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D)
+        and module is not model.get_output_embeddings()
+        and not kept.intersection(name.split("."))
+    }
+
+
+def through_nf4(precision: torch.dtype, transposed: bool, weight: torch.Tensor) -> torch.Tensor:
+    """The weight that training computed with: rounded to NF4 and back."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    rows = (weight.T if transposed else weight).to(precision).contiguous()
+    packed, state = quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
+    rounded = dequantize_4bit(packed, state).float().reshape(rows.shape)
+    return rounded.T if transposed else rounded
+
+
+def _require_trust(source: Source) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if source.config.get("model_type") not in CONFIG_MAPPING and not source.trust_remote_code:
+        raise LaunchError(
+            f"config.json: transformers has no model type {source.config.get('model_type')!r}. "
+            "If the folder has its own code and you trust it, add --trust-remote-code."
+        )
+
+
+def _innermost(module: Any) -> Any:
+    """The plain layer under PEFT's wrappers."""
+    for name in ("token_adapter", "base_layer", "original_module"):
+        module = getattr(module, name, module)
+    return module
