@@ -53,7 +53,7 @@ def export_merged(source: Source, out: Path, dtype_name: str | None) -> Exported
             index = {"metadata": {"total_size": total}, "weight_map": homes}
             (draft / "model.safetensors.index.json").write_bytes(json_bytes(index))
         _write_settings(source, model.config, dtype, draft)
-        if Tokenizer.load(draft).files != source.tokenizer.files:
+        if not source.tokenizer.files.items() <= Tokenizer.load(draft).files.items():
             raise differs(out, "the tokenizer")
         preflight.inspect(str(draft), trust_remote_code=source.trust_remote_code).raise_if_refused()
     proof = f"{len(tensors)} tensors ({_name(dtype)}) and the tokenizer read back as written"
@@ -68,7 +68,8 @@ def _write_settings(source: Source, config: dict, dtype: torch.dtype, draft: Pat
         (draft / "generation_config.json").write_bytes(json_bytes(source.generation))
     source.tokenizer.write(draft)
     rules = Rules(source.tokenizer)
-    if rules.sentencepiece:  # llama.cpp's converter reads tokenizer.model and this, and no more
+    # llama.cpp's converter reads tokenizer.model and this file, and not tokenizer.json.
+    if rules.sentencepiece and "added_tokens.json" not in source.tokenizer.files:
         size = len(rules.sentencepiece.pieces)
         if added := {rules.tokens[index]: index for index in sorted(rules.tokens)[size:]}:
             (draft / "added_tokens.json").write_bytes(json_bytes(added))

@@ -16,7 +16,10 @@ _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _DIGIT = r"\p{N}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _QWEN2, _LLAMA3 = str(SPLIT_RULES["qwen"]), str(SPLIT_RULES["cl100k"])
-_TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+_TEKKEN = (
+    rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+)
 _DEEPSEEK_CODER = (
     "[\r\n]",
     r"\s?\p{L}+",

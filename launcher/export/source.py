@@ -131,13 +131,14 @@ def open_source(
                     f"{name}: holds both a model and an adapter, so it is unclear whether they "
                     f"have been merged. Move config.json or {adapters.CONFIG} out of it."
                 )
+            has_tokenizer = any((folder / file).exists() for file in VOCABULARY_FILES)
             if adapter:
-                folder = _repaired(name, None, scratch / "adapter", trust_remote_code)
+                preflight.inspect(name).raise_if_refused()
             settings = TokenizerSettings() if for_chat else None
             model = _named_base(adapter) if adapter else name
-            base = _repaired(model, settings, scratch / "base", trust_remote_code)
-            if not adapter or not any((adapter / file).exists() for file in VOCABULARY_FILES):
-                folder = base
+            folder = base = _repaired(model, settings, scratch / "base", trust_remote_code)
+            if adapter and has_tokenizer:
+                folder = _repaired(name, None, scratch / "adapter", trust_remote_code)
         yield Source(base, folder, scratch, adapter, run, trust_remote_code)
 
 

@@ -68,14 +68,14 @@ def open_model(source: Source) -> Model:
     tensors = _stored(source.base)
     if source.adapter is None:
         return Model(source.config, tensors, [])
+    quantized = quantized_weights(source) if source.is_quantized else {}
     edits = _plain_lora_edits(source.adapter, tensors, source.config)
-    if edits is not None and source.is_quantized:
-        precision = DTYPES[source.training["precision"]]
-        for name, transposed in quantized_weights(source).items():
-            if (stored := _stored_name(name, tensors)) is None:
-                edits = None
-                break
-            edits.setdefault(stored, []).insert(0, partial(through_nf4, precision, transposed))
+    for name in quantized:
+        if edits is None or (stored := _stored_name(name, tensors)) is None:
+            edits = None
+            break
+        rounding = partial(through_nf4, DTYPES[source.training["precision"]], quantized[name])
+        edits.setdefault(stored, []).insert(0, rounding)
     if edits is None:
         folder = merge_in_memory(source)
         note = "PEFT merged this adapter with the whole model in memory: it is not a plain LoRA."
@@ -142,15 +142,17 @@ def _plain_lora_edits(
 ) -> dict[str, list[Edit]] | None:
     """What to do to each stored tensor, or None if the adapter is more than LoRA and token rows."""
     options = read_json(adapter / adapters.CONFIG)
+    # GPT-2 stores its layers transposed. `fan_in_fan_out` does not say so reliably under QLoRA.
+    is_gpt2 = config.get("model_type") == "gpt2"
     if (
         options.get("peft_type") != "LORA"
+        or (options.get("fan_in_fan_out") and not is_gpt2)
         or options.get("init_lora_weights", True) not in (True, False, "gaussian")
         or any(value for key, value in options.items() if key not in PLAIN_LORA_OPTIONS)
     ):
         return None
     rank = options["r"]
     scale = options["lora_alpha"] / (math.sqrt(rank) if options.get("use_rslora") else rank)
-    transposed = bool(options.get("fan_in_fan_out"))
     may_be_tied = config.get("tie_word_embeddings", True)
     parts = _stored(adapter, adapter_entry(adapter))
 
@@ -174,6 +176,7 @@ def _plain_lora_edits(
             up = parts.get(f"{module}.lora_B.weight")
             if up is None or len(shape) != 2:
                 return None
+            transposed = is_gpt2 and name != HEAD
             fits = (up.shape[0], part.shape[1]) == (shape[::-1] if transposed else shape)
             edits[name] = [partial(_with_lora, part, up, scale, transposed)]
         if not fits:

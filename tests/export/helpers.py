@@ -20,14 +20,15 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from launcher.preflight import inspect, write_repaired
-from tests.tiny import sentence, tiny_model
+from tests.tiny import SPECIALS, sentence, tiny_model, tokenizer_json
 
 TOOLS = Path(__file__).parents[2] / ".tools/llama.cpp/bin"
 SEARCH_PATH = f"{TOOLS}{os.pathsep}{os.environ.get('PATH', '')}"
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-completion", path=SEARCH_PATH), reason="run .ci/install-llama-cpp"
 )
-IDS = torch.tensor([[316, 5, 70, 300, 318, 319, 12, 290, 317, 41]])
+BEGIN, END, TURN_START, TURN_END = map(Tokenizer.from_str(tokenizer_json()).token_to_id, SPECIALS)
+IDS = torch.tensor([[BEGIN, 5, 70, 300, TURN_START, TURN_END, 12, 290, END, 41]])
 
 
 def load(folder, **options):
@@ -54,16 +55,16 @@ def lively_model(folder, model_type="llama", **settings):
     return folder
 
 
+def four_bit_config(dtype=torch.float32):
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **nf4)
+
+
 def add_adapter(base, out, *, four_bit=False, dtype=torch.float32, **lora):
     """Save an adapter of random weights, and return the model that has it on."""
     options = {"dtype": dtype}
     if four_bit:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options["quantization_config"] = four_bit_config(dtype)
     config = LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | lora)
     model = get_peft_model(load(base, **options), config).eval()
     torch.manual_seed(1)

@@ -11,7 +11,7 @@ from launcher.cli import main
 from launcher.files import aside
 from launcher.run.checkpoints import checkpoint_path, seal
 from launcher.run.folder import RunFolder
-from tests.export.helpers import edit_json, lively_model, load, make_run
+from tests.export.helpers import BEGIN, TURN_END, edit_json, lively_model, load, make_run
 from tests.tiny import tiny_model
 
 
@@ -70,7 +70,7 @@ def test_an_empty_folder_is_filled_in_place(tmp_path, launch, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     assert launch("export", "../model", "--format", "merged", "--out", ".")[0] == 0
-    assert load(".").config.vocab_size == 320
+    assert load(".").config.model_type == "llama"
     assert not list((tmp_path / "empty").glob(".*"))
 
 
@@ -135,7 +135,7 @@ def wordy_model(folder):
     """A model that writes whole ASCII tokens only, so that its answers survive being read again."""
     model = load(lively_model(folder))
     model.lm_head.weight.data[:256] = 0
-    model.lm_head.weight.data[316:] *= 0.01
+    model.lm_head.weight.data[BEGIN:] *= 0.01
     model.save_pretrained(folder)
     return folder
 
@@ -153,10 +153,11 @@ def test_chat_answers_with_the_adapter_and_the_recipes_system_prompt(tmp_path, l
 
 
 def test_chat_stops_at_a_stop_token_and_says_so(tmp_path, launch):
-    folder = wordy_model(tmp_path / "model")
-    ids, tokenizer = greedy(load(folder), folder, [{"role": "user", "content": "river"}], 4)
-    edit_json(folder / "generation_config.json", eos_token_id=[319, ids[-1]])
-    _, answer, error = launch("chat", "model", "--prompt", "river")
+    adapted = make_run(wordy_model(tmp_path / "source"), tmp_path / "run")
+    final = tmp_path / "run/final"
+    ids, tokenizer = greedy(adapted, final, [{"role": "user", "content": "river"}], 4)
+    edit_json(final / "generation_config.json", eos_token_id=[TURN_END, ids[-1]])
+    _, answer, error = launch("chat", "run", "--prompt", "river")
     assert answer == tokenizer.decode(ids[: ids.index(ids[-1])]) + "\n"
     assert "(stopped by itself" in error
 

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+import unicodedata
 
 import gguf
 import pytest
@@ -17,6 +18,8 @@ from launcher.preflight import inspect, write_repaired
 from launcher.recipe.schema import TokenizerSettings
 from launcher.tokenizer.probes import PROBES
 from tests.export.helpers import (
+    END,
+    TURN_END,
     edit_json,
     lively_model,
     llama_ids,
@@ -142,10 +145,13 @@ GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 def test_the_pre_tokenizer_is_told_from_its_rules(tmp_path, name, pre_tokenizer, ignore_merges):
     folder = model_for_retraining(tmp_path / "model")
     tokenizer = retrain_tokenizer(folder, pre_tokenizer, ignore_merges=ignore_merges)
-    path = convert(folder).paths[0]
-    assert field(path, "tokenizer.ggml.pre") == name
-    text = f"<|im_start|>{TEXT}<|im_end|>\n"
-    assert llama_ids(path, text)[-len(ids := tokenizer.encode(text).ids) :] == ids
+    exported, text = convert(folder), f"<|im_start|>{TEXT}<|im_end|>\n"
+    assert field(exported.paths[0], "tokenizer.ggml.pre") == name
+    if name == "tekken":
+        assert "combining marks" in exported.notes[0]
+        text = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
+    ids = tokenizer.encode(text).ids
+    assert llama_ids(exported.paths[0], text) in (ids, [0, *ids])  # the template adds BOS
 
 
 @needs_llama_cpp
@@ -223,12 +229,12 @@ def test_published_tokenizers_and_configs(tmp_path, name, rows):
 
 
 def test_the_template_and_the_end_of_a_turn_are_stored(tmp_path):
-    folder = tiny_model(tmp_path / "model", eos_token_id=317, pad_token_id=None)
+    folder = tiny_model(tmp_path / "model", eos_token_id=END, pad_token_id=None)
     edit_json(folder / "tokenizer_config.json", eos_token="<|end|>", pad_token=None)
     path = convert(folder).paths[0]
     assert field(path, "tokenizer.chat_template") == TEMPLATE
-    assert field(path, "tokenizer.ggml.eos_token_id") == 317
-    assert field(path, "tokenizer.ggml.eot_token_id") == 319
+    assert field(path, "tokenizer.ggml.eos_token_id") == END
+    assert field(path, "tokenizer.ggml.eot_token_id") == TURN_END
 
 
 def test_a_sliding_window_limits_the_context(tmp_path):

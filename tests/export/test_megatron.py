@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from launcher.export.formats import export_model
 from launcher.preflight import inspect, write_repaired
 from launcher.recipe.schema import TokenizerSettings
-from tests.export.helpers import sentencepiece_folder, stored_tokenizer
+from tests.export.helpers import BEGIN, sentencepiece_folder, stored_tokenizer
 from tests.tiny import SHARED, WORDS, tiny_model, tokenizer_json
 
 PARTS = [*WORDS, *" \n\t.,'1230éß中🙂", "  ", " ", " ", "'s", "\n\n"]
@@ -29,15 +29,20 @@ def export(source, out, **options):
     return dict(zip(words[::2], words[1::2], strict=True)), padded
 
 
-def gpt2_folder(folder, digits=False):
+def gpt2_folder(folder, other_rule=False):
     layout = json.loads(tokenizer_json()) | {"added_tokens": [], "post_processor": None}
     tokenizer = Tokenizer.from_str(json.dumps(layout))
     tokenizer.add_special_tokens(["<|endoftext|>"])
-    if digits:
+    if other_rule:
         steps = [pre_tokenizers.Split("e", "isolated"), tokenizer.pre_tokenizer]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tiny_model(
-        folder, "gpt2", vocab_size=317, bos_token_id=316, eos_token_id=316, pad_token_id=None
+        folder,
+        "gpt2",
+        vocab_size=BEGIN + 1,
+        bos_token_id=BEGIN,
+        eos_token_id=BEGIN,
+        pad_token_id=None,
     )
     (folder / "chat_template.jinja").unlink()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -81,14 +86,14 @@ def test_a_gpt2_tokenizer_becomes_a_pair_of_files(tmp_path, monkeypatch):
     source = gpt2_folder(tmp_path / "model")
     flags, padded = export(source, tmp_path / "my out", tensor_parallel=2)
     assert flags["--tokenizer-type"] == "GPT2BPETokenizer"
-    assert padded == "padded vocabulary size: 512 (317 tokens)"
+    assert padded == f"padded vocabulary size: 512 ({BEGIN + 1} tokens)"
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     ranks = data_gym_to_mergeable_bpe_ranks(flags["--merge-file"], flags["--vocab-file"])
     reader = tiktoken.Encoding("", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
     assert list(map(reader.encode, TEXTS)) == list(map(plain_ids(source), TEXTS))
 
 
-@pytest.mark.parametrize("make", [tiny_model, lambda folder: gpt2_folder(folder, digits=True)])
+@pytest.mark.parametrize("make", [tiny_model, lambda folder: gpt2_folder(folder, other_rule=True)])
 def test_markers_or_other_rules_need_the_whole_folder(tmp_path, make):
     source = make(tmp_path / "model")
     flags, _ = export(source, tmp_path / "out")

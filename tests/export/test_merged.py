@@ -14,6 +14,8 @@ from launcher.export import merged
 from launcher.export.formats import export_model
 from launcher.preflight import inspect
 from tests.export.helpers import (
+    TURN_END,
+    TURN_START,
     add_adapter,
     edit_json,
     lively_model,
@@ -24,7 +26,7 @@ from tests.export.helpers import (
 )
 from tests.tiny import TEMPLATE, tiny_model
 
-ROWS = [318, 319]
+ROWS = [TURN_START, TURN_END]
 BOTH_ENDS = {"embed_tokens": ROWS, "lm_head": ROWS}
 
 
@@ -137,7 +139,7 @@ def test_a_moved_run_gives_a_sharded_folder_that_needs_nothing_else(tmp_path, mo
     assert len(list(out.glob("*.safetensors"))) > 2
     assert_same_logits(tmp_path, adapted)
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
-    assert GenerationConfig.from_pretrained(out).eos_token_id in (319, [319])
+    assert GenerationConfig.from_pretrained(out).eos_token_id in (TURN_END, [TURN_END])
     assert inspect(str(out)).verdict == "healthy"
     assert "library_name: transformers" in (out / "README.md").read_text()
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
@@ -161,13 +163,13 @@ def test_an_adapter_from_elsewhere_with_a_grown_embedding(tmp_path):
     model = load(base := tiny_model(tmp_path / "base"))
     tokenizer = AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["<tool>"])
-    model.resize_token_embeddings(321)
+    model.resize_token_embeddings(len(tokenizer))
     adapted = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
     tokenizer.save_pretrained(tmp_path / "adapter")
     merge(tmp_path, "adapter")
     assert_same_logits(tmp_path, adapted)
-    assert AutoTokenizer.from_pretrained(tmp_path / "out").convert_tokens_to_ids("<tool>") == 320
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == tokenizer.get_vocab()
 
 
 def test_an_adapter_of_another_model_is_refused(tmp_path):

@@ -17,7 +17,7 @@ from launcher.export.formats import export_model
 from launcher.export.gguf.modelfile import UNTRANSLATED, modelfile, observe_layout
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import bundled_template
-from tests.export.helpers import make_run
+from tests.export.helpers import END, TURN_END, make_run
 from tests.tiny import TEMPLATE, tiny_model
 
 TURNS = ["Where is the river?", "By the bridge.", 'And the "garden"?', "North.", "Why?"]
@@ -65,13 +65,13 @@ def test_the_layout_rebuilds_the_prompt(folder, name, system):
 
 def test_a_template_that_numbers_its_turns_is_not_guessed_at(folder):
     template = TEMPLATE.replace("\n{{ turn['content'] }}", " {{ loop.index }}{{ turn['content'] }}")
-    text, notes = modelfile("m.gguf", with_template(folder, template), [319], None)
+    text, notes = modelfile("m.gguf", with_template(folder, template), [TURN_END], None)
     assert notes == [UNTRANSLATED]
     assert 'TEMPLATE """' not in text
 
 
 def test_users_text_cannot_end_the_template(folder):
-    text, _ = modelfile("m.gguf", with_template(folder, QUOTING), [319, 317], AWKWARD)
+    text, _ = modelfile("m.gguf", with_template(folder, QUOTING), [TURN_END, END], AWKWARD)
     before, _, after = text.split('"""')
     assert before == "FROM ./m.gguf\nTEMPLATE "
     assert after == '\nPARAMETER stop "<|im_end|>"\nPARAMETER stop "<|end|>"\n'

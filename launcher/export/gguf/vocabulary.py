@@ -128,6 +128,10 @@ def _closest(rules: Rules, candidates: list[dict[str, Any]]) -> Vocabulary:
         if rules.is_byte_level or share > TIE_TOLERANCE or not only_split_differs:
             raise Unconvertible(f"llama.cpp would give other token ids than training for {text!r}")
     notes = []
+    if "NFC" in rules.normalizers:
+        notes.append("llama.cpp does not normalize text: give it composed characters (NFC).")
+    if candidates[0]["pre"] == "tekken":
+        notes.append("llama.cpp splits words at combining marks, as in Hindi; training did not.")
     if wrong_chats:
         notes.append(
             "llama.cpp cannot place SentencePiece's leading space as this tokenizer does, so a "

@@ -60,9 +60,8 @@ def export_gguf(source: Source, path: Path, modelfile_path: Path, dtype: str) ->
         written = _write(draft, fields, architecture.tensors, matrix_kind)
         read_fields, read_tensors = read_gguf(draft)
         for key, value in fields.items():
-            if read_fields.get(key) != (
-                float(np.float32(value)) if type(value) is float else value
-            ):
+            stored = float(np.float32(value)) if isinstance(value, float) else value
+            if read_fields.get(key) != stored:
                 raise differs(path, key)
         for name, tensor in written.items():
             if read_tensors.get(name) != tensor:
