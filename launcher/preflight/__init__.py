@@ -1,6 +1,6 @@
 """Checks on a model folder, each with its repair, and the proof that follows."""
 
-from launcher.preflight.diagnosis import Diagnosis, inspect
+from launcher.preflight.diagnosis import Diagnosis, inspect, inspect_tokenizer
 from launcher.preflight.display import show
 from launcher.preflight.findings import Finding
 from launcher.preflight.record import rows_to_train, source_changes, verify_unchanged
@@ -10,6 +10,7 @@ __all__ = [
     "Diagnosis",
     "Finding",
     "inspect",
+    "inspect_tokenizer",
     "rows_to_train",
     "show",
     "source_changes",

@@ -1,5 +1,7 @@
 """Added tokens are declared in up to three files. Bring them into tokenizer.json, at their ids."""
 
+import re
+
 from launcher.preflight.draft import ADDED, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
 from launcher.preflight.source import is_id
@@ -68,10 +70,14 @@ def _rename(draft: Draft, old: str, new: str) -> bool:
     if not pieces or draft.vocabulary.origin != MODEL or old in pieces.named_tokens.values():
         return False
     id_, vocab = draft.ids[old], draft.layout["model"]["vocab"]
-    if old in pieces.ordinary or id_ >= len(pieces.pieces) or pieces.processor.is_byte(id_):
+    placeholder = old not in pieces.ordinary or re.fullmatch(r"[<\[][\w|]{5,}[>\]]", old)
+    if not placeholder or id_ >= len(pieces.pieces) or pieces.processor.is_byte(id_):
         return False
     if isinstance(vocab, dict):
         vocab[new] = vocab.pop(old)
+        if old in pieces.ordinary:
+            merges = draft.layout["model"]["merges"]
+            merges[:] = [merge for merge in merges if old not in (*merge, "".join(merge))]
     else:
         vocab[id_][0] = new
     draft.ids[new] = draft.ids.pop(old)

@@ -8,6 +8,7 @@ from launcher.preflight.draft import SETTINGS, Draft
 from launcher.preflight.findings import Check, Refused
 from launcher.preflight.source import Damaged, read_bytes
 from launcher.preflight.special_tokens import keep_whole
+from launcher.tokenizer.probes import encode_all
 from launcher.tokenizer.value import NAMED_TEMPLATES, chat_templates
 
 TEMPLATE = "chat_template.jinja"
@@ -34,7 +35,7 @@ def check_own_template(draft: Draft, *, replaced: bool) -> str | None:
             reason = error if isinstance(error, Damaged) else "The chat template is not text."
             raise _broken(file, str(reason)) from error
         if template := templates.get("default"):
-            template = _check(draft, file, template)
+            template = _check(draft, TEMPLATE if TEMPLATE in names else SETTINGS, template)
     except Refused:
         if replaced:
             return None
@@ -67,7 +68,9 @@ def choose_template(draft: Draft, own: str | None, choice: str) -> None:
                 else _without_mark(read_bytes(Path(choice).expanduser())).decode()
             )
         except (Damaged, UnicodeError) as error:
-            raise _broken(choice, "It is not a readable UTF-8 file.") from error
+            raise _broken(
+                choice, "It is neither a bundled template nor a readable UTF-8 file."
+            ) from error
         draft.templates.clear()
         draft.settings.pop("chat_template", None)
         _store(draft, template)
@@ -121,7 +124,7 @@ def _check(draft: Draft, file: str, template: str) -> str:
         return template
     text, tail = "\n".join(rendered), rendered[0].rpartition(ANSWER)[2].lstrip()
     opens_tail = MARKER.match(tail)
-    ends_in_token = any(token in tail for token in draft.added)
+    ends_in_token = any(token.strip() and token in tail for token in draft.added)
     for marker in dict.fromkeys(MARKER.findall(text)):
         meant = marker in draft.ids or ALWAYS_TOKENS.fullmatch(marker)
         if marker not in draft.added and (meant or (opens_tail and not ends_in_token)):
@@ -131,16 +134,12 @@ def _check(draft: Draft, file: str, template: str) -> str:
 
     printed = [token for token in draft.added if token.strip() and token in text]
     keep_whole(draft, [token for token in printed if token[0] in "<["])
-    backend = draft.backend
-    added = {token["id"] for token in draft.added.values() if token["content"].strip()}
-    markers = added.intersection(backend.encode(text, add_special_tokens=False).ids)
-    draft.marker_ids |= markers
-    draft.needed_ids |= markers
-    closing = [id_ for id_ in backend.encode(tail, add_special_tokens=False).ids if id_ in added]
-    opening = backend.encode(rendered[1].rpartition(QUESTION)[2], add_special_tokens=False).ids
-    # A template that always opens the next answer prints that answer's marker last of all.
-    if closing and (closing[0] not in opening[-2:] or opening.index(closing[0]) == 0):
-        draft.turn_end_ids.append(closing[0])
+    added = {token["id"]: token for token in draft.added.values() if token["content"].strip()}
+    whole, closing = encode_all(draft.backend, [text, tail])
+    draft.marker_ids |= added.keys() & whole
+    draft.needed_ids |= draft.marker_ids
+    closing = [id_ for id_ in closing if id_ in added]
+    draft.turn_end_ids += ([id_ for id_ in closing if added[id_]["special"]] or closing)[:1]
     return _check_bos(draft, file, template, rendered[1])
 
 

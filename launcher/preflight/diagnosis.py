@@ -96,8 +96,8 @@ class Diagnosis:
     @property
     def context_length(self) -> int:
         limit = self.tokenizer.settings.get("model_max_length")
-        stated = limit if is_id(limit) and 0 < limit < 10**8 else DEFAULT_CONTEXT  # type: ignore[operator]
-        return dimension(self.config, "context") or stated  # type: ignore[return-value]
+        stated = limit if is_id(limit) and 0 < limit < 10**8 else DEFAULT_CONTEXT
+        return dimension(self.config, "context") or stated
 
     def to_json(self) -> Json:
         return {
@@ -134,6 +134,17 @@ def inspect(
     except Refused as refusal:
         return Diagnosis(str(model), (*findings, refusal.finding))
     return Diagnosis(str(model), tuple(findings), repair)
+
+
+def inspect_tokenizer(path: str | Path) -> Tokenizer:
+    """The repaired tokenizer of a folder, a Hub id or one vocabulary file. No model is needed."""
+    try:
+        source = tokenizer_source(Source({}), str(path))
+        config = source.settings(CONFIG, Findings())
+        return check_tokenizer(source, config, Findings(), None).finish()
+    except Refused as refusal:
+        Diagnosis(str(path), (refusal.finding,)).raise_if_refused()
+        raise
 
 
 def _inspect_model(
@@ -193,10 +204,10 @@ def _inspect_adapter(
     files = tokenizer_source(source, None if own_tokenizer else str(base))
     draft = check_tokenizer(files, config, findings, None)
     if base:
-        adapter.check_adapter_rows(tensors, entry, list_tensors(base), draft)
+        adapter.check_adapter_rows(tensors, entry, base, draft)
         settings[adapter.BASE_KEY] = str(base)
     else:
-        message = f"The base, {settings.get(adapter.BASE_KEY)}, is not a folder here, so rows are unchecked."
+        message = f"Its base, {settings.get(adapter.BASE_KEY)}, is not here and is not checked."
         findings.note(Check.ADAPTER, adapter.ADAPTER_CONFIG, message)
     written = {adapter.ADAPTER_CONFIG: settings}
     count = max(dimension(config, "rows") or 0, draft.end)

@@ -19,12 +19,12 @@ class Check(Enum):
         "Refused, with the remedy for each cause.",
     )
     DAMAGED_SETTINGS = (
-        "A JSON settings file is missing, cut short, not UTF-8, or holds a value of the wrong type.",
+        "A JSON settings file is missing, cut short, not UTF-8, or holds a malformed value.",
         "Loading would fail.",
         "Rebuilt if the other files hold all that it said, else refused.",
     )
     ARCHITECTURE = (
-        "`model_type` or `architectures` is an old or unknown name, or needs the folder's own code.",
+        "`model_type` or `architectures` is old or unknown, or needs the folder's own code.",
         "Tools that look the model's class up by name would fail.",
         "Old names are replaced. A run refuses a model that it cannot load.",
     )

@@ -54,7 +54,7 @@ def _check_ids(values: Json, file: str, draft: Draft, rows: int) -> None:
         values[key] = new
 
     def in_range(id_: object) -> bool:
-        return is_id(id_) and id_ < rows  # type: ignore[operator]
+        return is_id(id_) and id_ < rows
 
     bos, eos, pad, unk = (draft.id_of(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))
     old = values.get("bos_token_id")
@@ -76,7 +76,7 @@ def _check_ids(values: Json, file: str, draft: Draft, rows: int) -> None:
     if old is not None and not in_range(old):
         change(Check.PAD_TOKEN, "pad_token_id", "is not the id of a token", pad)
     elif old is not None and file == CONFIG and old != pad:
-        # The model freezes this row. Generation only fills finished rows with it, which is harmless.
+        # The model freezes this row. Generation merely pads with it, which is harmless.
         ordinary = old < draft.end and not any(t["id"] == old for t in draft.added.values())
         if ordinary or old in (eos, *draft.turn_end_ids):
             change(Check.PAD_TOKEN, "pad_token_id", "is a token that the model must learn", pad)

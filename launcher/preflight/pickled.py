@@ -121,7 +121,7 @@ def _place(view: View, offset: int, size: int) -> Place:
     shape, strides = tuple(view.shape), tuple(view.strides)
     last = view.start + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     sound = (dtype, width) in STORAGES.values() and all(map(is_id, [view.start, *shape, *strides]))
-    if not sound or (math.prod(shape) and (last + 1) * width > size):
+    if not sound or (0 not in shape and (last + 1) * width > size):
         raise Damaged("It is corrupt: a tensor is larger than its storage.")
     contiguous = strides == tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return dtype, shape, offset + view.start * width, None if contiguous else strides

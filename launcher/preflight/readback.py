@@ -13,6 +13,7 @@ def report(folder: str, texts: list[str], as_stored: bool) -> dict[str, Any]:
         return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
 
     file = "config.json"
+    found: dict[str, Any] = {}
     try:
         if (path := Path(folder, file)).exists() and "auto_map" not in json.loads(
             path.read_bytes()
@@ -20,7 +21,7 @@ def report(folder: str, texts: list[str], as_stored: bool) -> dict[str, Any]:
             AutoConfig.from_pretrained(folder, trust_remote_code=False)
         file = "tokenizer_config.json"
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        found: dict[str, Any] = {"ids": encode(tokenizer)}
+        found = {"ids": encode(tokenizer)}
         if as_stored:
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
             found = {"auto_ids": found["ids"], "ids": encode(tokenizer)}
@@ -31,7 +32,7 @@ def report(folder: str, texts: list[str], as_stored: bool) -> dict[str, Any]:
         if Path(folder, file := "generation_config.json").exists():
             GenerationConfig.from_pretrained(folder).validate(strict=True)
     except Exception as error:  # noqa: BLE001  Whatever the library raises is the finding.
-        return {"file": file, "error": " ".join(f"{type(error).__name__}: {error}".split())[:400]}
+        found |= {"file": file, "error": " ".join(f"{type(error).__name__}: {error}".split())[:400]}
     return found
 
 

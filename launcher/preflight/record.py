@@ -58,7 +58,7 @@ def _digest(path: Path) -> str:
     import xxhash
 
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _differences(folder: Path, stamps: Mapping[str, Json]) -> list[str]:

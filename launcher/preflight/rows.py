@@ -90,8 +90,8 @@ class RowPlan:
         matrices = {name: t for name, t in self.tables.items() if len(t.tensor.shape) == 2}
         blank = {name: table.blank(unseen) for name, table in matrices.items()}
         if not all(draft.id_of("bos_token") in rows for rows in blank.values()):
-            for rows in blank.values():  # a model can be pretrained on a blank BOS
-                rows.discard(draft.id_of("bos_token"))  # type: ignore[arg-type]
+            for found in blank.values():  # a model can be pretrained on a blank BOS
+                found.discard(draft.id_of("bos_token"))
         untrained = self.untrained.union(*blank.values())
 
         added = sorted(t["id"] for t in draft.added.values() if t["id"] < self.stored)
@@ -159,7 +159,10 @@ def check_rows(
     to_train = frozenset(row for row in record.rows_to_train if row < count)
     if not names or not all(is_readable(tensors[name]) for name in names):
         if tensors and fresh:
-            message = "New tokens need rows, and the embedding is quantized or cannot be found. Use a template whose markers the model has."
+            message = (
+                "New tokens need rows, and the embedding is quantized or cannot be found. "
+                "Use only tokens and template markers that the model has."
+            )
             raise Refused(Check.VOCABULARY_SIZE, entry, message)
         return RowPlan(stored, count, {}, {}, untrained, to_train | (fresh & draft.needed_ids))
 
@@ -203,7 +206,11 @@ def _table_names(
             findings.note(Check.VOCABULARY_SIZE, entry, message)
         return []
     names = [name for name in (embedding, head) if name]
-    rows = tensors[names[0]].shape[0]
+    rows, width = tensors[names[0]].shape
+    hidden = values.get("word_embed_proj_dim") or dimension(config, "hidden")
+    if is_familiar(config) and width != hidden:
+        message = f"{names[0]} is {width} wide, and config.json says {hidden}. Use its own config."
+        raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
     alike = [name for name, t in tensors.items() if t.shape[:1] == (rows,) and "layers" not in name]
     if (
         head is None
@@ -212,13 +219,14 @@ def _table_names(
     ):
         message = (
             "It holds no output head, and config.json does not tie it to the embedding, so it "
-            "would start from noise. Use the full checkpoint, or set tie_word_embeddings if it is tied."
+            "would start from noise. Use the full checkpoint, or set tie_word_embeddings."
         )
         raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
     if head and tensors[head].shape[0] != rows:
         if not is_familiar(config):  # some models pad the two differently
             return []
-        message = f"{head} has {tensors[head].shape[0]:,} rows, and the embedding {rows:,}. Use a checkpoint that was resized as a whole."
+        message = f"{head} has {tensors[head].shape[0]:,} rows, and the embedding {rows:,}."
+        message += " Use a checkpoint that was resized as a whole."
         raise Refused(Check.WEIGHTS_MISMATCH, tensors[head].file.name, message)
     bias = (head or "lm_head.weight").removesuffix("weight") + "bias"
     return names + [bias] * (bias in alike)

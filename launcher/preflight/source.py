@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeGuard
 
 from launcher.files import json_bytes
 from launcher.preflight.findings import Check, Findings, Json, Refused
@@ -63,7 +64,7 @@ def parse_settings(content: bytes) -> Json:
     return value
 
 
-def is_id(value: object) -> bool:
+def is_id(value: object) -> TypeGuard[int]:
     return type(value) is int and value >= 0
 
 

@@ -2,9 +2,12 @@
 
 import re
 
+from launcher.preflight.architecture import text_config
 from launcher.preflight.draft import NAMES_MAP, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
-from launcher.preflight.stock import DEFAULT_NAMES
+from launcher.preflight.installed import GENERIC
+from launcher.preflight.source import is_id
+from launcher.preflight.stock import DEFAULT_NAMES, LLAMA_NAMES
 from launcher.preflight.vocabulary import LAYOUT
 from launcher.tokenizer.layout import library_errors, set_wrapping
 from launcher.tokenizer.probes import encode_all
@@ -15,6 +18,7 @@ USUAL = {
     "unk_token": ("<unk>",),
     "pad_token": (),
 }
+ESSENTIAL = ("bos_token", "eos_token", "unk_token")
 EXTRA = "additional_special_tokens"
 
 
@@ -28,70 +32,77 @@ def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None
     names_map = draft.source.settings(NAMES_MAP, draft.findings, replaceable=True)
     # transformers reads the map only for folders older than `added_tokens_decoder`.
     mapped = {} if "added_tokens_decoder" in settings else names_map
-    defaults = DEFAULT_NAMES.get(tokenizer_class, {})
+    declared = DEFAULT_NAMES.get(tokenizer_class, {}) | settings | mapped
     others = [
-        key
-        for key, value in (settings | mapped).items()
-        if key.endswith("_token") and key not in USUAL and token_text(value) is not None
+        key for key in declared if key.endswith("_token") and token_text(declared[key]) is not None
     ]
-    for role in (*USUAL, *others):
-        file = NAMES_MAP if role in mapped else SETTINGS
-        stated = role in mapped or role in settings
-        raw = (defaults | settings | mapped).get(role)
-        old = token_text(raw)
-        new = _resolve(draft, role, old, stated, config, token_text(names_map.get(role)))
-        own = token_text(settings.get(role))
-        if own in draft.ids and own != old and draft.ids.get(old or "") not in _ids(config, role):
-            new = _resolve(draft, role, own, True, config, None)
-        if new != old or (raw is not None and old is None):
-            problem = "not set" if raw is None else "empty" if not old else "not the model's"
-            draft.findings.repair(Check.SPECIAL_TOKENS, file, f"{role} is {problem}.", old, new)
-        elif own and own != new:
-            message = f"{role} differs from that of {NAMES_MAP}."
-            draft.findings.repair(Check.SPECIAL_TOKENS, SETTINGS, message, own, new)
+    # Whether a role that no file mentions is meant to be empty, or was left to a class or to us.
+    complete = (
+        draft.vocabulary.origin == LAYOUT
+        and "eos_token" in declared
+        and tokenizer_class in (GENERIC, *DEFAULT_NAMES)
+    )
+    for role in dict.fromkeys([*USUAL, *others]):
+        loaded, own = token_text(declared.get(role)), token_text(settings.get(role))
+        ids = _ids(config, role)
+        new: str | None
+        text = own if own in draft.ids and draft.ids.get(loaded or "") not in ids else loaded
+        if role == "pad_token" and text and (role in settings or role in mapped):
+            new = text  # if it is not in the vocabulary, transformers appends it, and so do we
+        elif text in draft.ids and text and not _is_misplaced(draft, role, text):
+            new = text
+        elif role in ESSENTIAL and (
+            role == "eos_token" or text is not None or not (complete or role in declared)
+        ):
+            new = _recover(draft, role, text, ids, token_text(names_map.get(role)))
+        else:
+            new = None
+        if new != loaded and (loaded is not None or tokenizer_class in (GENERIC, *DEFAULT_NAMES)):
+            problem = "not set" if loaded is None else "not the model's" if loaded else "empty"
+            file = NAMES_MAP if role in mapped else SETTINGS
+            draft.findings.repair(Check.SPECIAL_TOKENS, file, f"{role} is {problem}.", loaded, new)
+        elif new != own and (own or settings.get(role)):
+            message = f"{role} is malformed, or differs from that of {NAMES_MAP}."
+            draft.findings.repair(Check.SPECIAL_TOKENS, SETTINGS, message, settings[role], new)
         if new:
             draft.add(new)["special"] = True
-        if new or stated or role in defaults:
+        if new or role in declared:
             settings[role] = new
     _check_extra_tokens(draft, mapped)
     draft.close_gaps(SETTINGS)
 
 
 def _ids(config: Json, role: str) -> list[int]:
-    value = config.get(f"{role}_id")
-    return [id_ for id_ in (value if isinstance(value, list) else [value]) if type(id_) is int]
+    value = text_config(config).get(f"{role}_id")
+    return [id_ for id_ in (value if isinstance(value, list) else [value]) if is_id(id_)]
 
 
-def _resolve(
-    draft: Draft, role: str, text: str | None, stated: bool, config: Json, mapped: str | None
+def _native_names(draft: Draft) -> dict[str, str]:
+    if draft.vocabulary.pieces:
+        return draft.vocabulary.pieces.named_tokens
+    return LLAMA_NAMES if set(LLAMA_NAMES.values()) <= draft.added.keys() else {}
+
+
+def _is_misplaced(draft: Draft, role: str, text: str) -> bool:
+    """Whether the vocabulary has `text` in another role, and a token of its own for this one."""
+    native = _native_names(draft)
+    if not draft.vocabulary.pieces and text == "</s>":
+        return False  # OPT starts with it
+    return native.get(role, text) != text and text in native.values() and native[role] in draft.ids
+
+
+def _recover(
+    draft: Draft, role: str, text: str | None, ids: list[int], mapped: str | None
 ) -> str | None:
-    pieces = draft.vocabulary.pieces
-    native = pieces.named_tokens if pieces else {}
-    if not pieces and {"<s>", "</s>"} <= draft.added.keys() and text != "</s>":
-        native = {other: USUAL[other][0] for other in ("bos_token", "eos_token", "unk_token")}
-    misplaced = role in native and text != native[role] and text in native.values()
-    if text and text in draft.ids and not (misplaced and native[role] in draft.ids):
-        return text
-    if role not in USUAL or role == "pad_token":
-        return text if stated and text else None  # transformers would append it, and so do we
-    unsettled = not stated and (draft.vocabulary.origin != LAYOUT or SETTINGS not in draft.source)
-    if text is None and role != "eos_token" and not unsettled:
-        return None
-    by_id = [draft.text_of(id_) for id_ in _ids(config, role)]
-    by_id_first = [found for found in by_id if found in draft.added]
-    for candidate in (native.get(role), mapped, *by_id_first, *USUAL[role], *by_id):
-        if (
-            candidate
-            and candidate in draft.ids
-            and (candidate not in by_id or role == "eos_token" or candidate in draft.added)
-        ):
+    """The token for a role, from the best evidence that is left."""
+    by_id = [draft.text_of(id_) for id_ in ids]
+    special_by_id = [found for found in by_id if found in draft.added]
+    for candidate in (_native_names(draft).get(role), mapped, *special_by_id, *USUAL[role]):
+        if candidate and candidate in draft.ids:
             return candidate
     # A rank file has no special tokens, and config.json may be all that knows their ids.
-    for id_ in _ids(config, role)[:1]:
-        if id_ >= len(draft.layout["model"]["vocab"]) and draft.text_of(id_) is None:
-            return draft.add(text or USUAL[role][-1], id_)["content"]
-        if draft.vocabulary.origin != LAYOUT and role == "bos_token":
-            return draft.text_of(id_) if draft.text_of(id_) in draft.added else None
+    if ids and by_id[0] is None and role != "unk_token":
+        return draft.add(text or USUAL[role][-1], ids[0])["content"]
     if role == "eos_token" and not text:
         message = "No file says which token ends a text. Set eos_token."
         raise Refused(Check.SPECIAL_TOKENS, SETTINGS, message)

@@ -37,9 +37,9 @@ def class_used(declared: str | None, model_type: str, layout: Json | None = None
     name = (declared or registered).removesuffix("Fast")
     if model_type in installed.overruling_types():
         name = registered.removesuffix("Fast")
-    elif model_type in installed.tokenizer_classes() and registered in generic:
-        return GENERIC
-    elif name == "LlamaTokenizer" and declared and layout and is_byte_level(layout):
+    elif (model_type in installed.tokenizer_classes() and registered in generic) or (
+        name == "LlamaTokenizer" and declared and layout and is_byte_level(layout)
+    ):
         return GENERIC
     return name if is_known(name) and name not in generic else GENERIC
 

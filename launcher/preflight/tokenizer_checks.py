@@ -12,7 +12,7 @@ from launcher.preflight.findings import Check, Findings, Json, Refused
 from launcher.preflight.hub import locate
 from launcher.preflight.installed import GENERIC
 from launcher.preflight.proof import read_back
-from launcher.preflight.source import Damaged, Source, read_bytes
+from launcher.preflight.source import Source
 from launcher.preflight.special_tokens import (
     check_named_tokens,
     check_pad_token,
@@ -49,23 +49,17 @@ def tokenizer_source(model: Source, path: str | None) -> Source:
 
 
 def _vocabulary_paths(file: Path) -> dict[str, Path]:
-    if file.suffix == ".json":
-        try:
-            is_layout = b'"model":' in (content := read_bytes(file)) and b'"vocab":' in content
-            is_layout = is_layout and b'"added_tokens":' in content
-        except Damaged:
-            is_layout = True
-        if is_layout or file.name == LAYOUT:
-            return {LAYOUT: file}
-    elif file.suffix not in (".txt", ".bpe"):
+    if file.suffix not in (".json", ".txt", ".bpe"):
         return {MODEL: file}
-    stem = (
-        file.name.removesuffix(VOCAB).removesuffix(MERGES)
-        if file.name.endswith((VOCAB, MERGES))
-        else ""
+    if file.suffix == ".json" and not file.name.endswith((VOCAB, "encoder.json")):
+        return {LAYOUT: file}
+    prefix = file.name.removesuffix(VOCAB).removesuffix(MERGES)  # as in gpt2-vocab.json
+    names = (
+        ("encoder.json", "vocab.bpe")
+        if prefix in ("encoder.json", "vocab.bpe")
+        else (prefix + VOCAB, prefix + MERGES)
     )
-    pair = {name: file.with_name(stem + name) for name in (VOCAB, MERGES)}
-    pair[VOCAB if file.suffix == ".json" else MERGES] = file
+    pair = dict(zip((VOCAB, MERGES), map(file.with_name, names), strict=True))
     return {name: path for name, path in pair.items() if path.exists()}
 
 
@@ -86,7 +80,8 @@ def check_tokenizer(
     keep_whole(draft, [text for text, token in draft.added.items() if token["special"]])
     check_wrapping(draft)
     _pin_class(draft, meant)
-    compare_with_sentencepiece(draft, PROBES, "the probe texts")
+    if pieces := draft.vocabulary.pieces:
+        compare_with_sentencepiece(draft, [*PROBES, *pieces.probes()], "the probe texts")
     draft.needed_ids.update(id_ for id_ in [draft.id_of("eos_token")] if id_ is not None)
 
     # A run first does all that `launch repair` does, so that tokens get the same ids either way.
@@ -141,7 +136,7 @@ def _check_class(draft: Draft, declared: str | None, model_type: str) -> None:
             findings.repair(Check.REBUILT_FROM_CLASS, SETTINGS, message, declared, GENERIC)
         return
     share = _drift(draft, name)
-    harm = f"and {share:.1%} of the probe tokens get other ids."
+    harm = "and fails on it." if share == 1 else f"and {share:.1%} of probe tokens get other ids."
     if share and draft.overruled:
         message = (
             f"For a {model_type} model AutoTokenizer always uses {name}'s rules, {harm} "

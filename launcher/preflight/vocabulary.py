@@ -10,6 +10,7 @@ from launcher.preflight.findings import Check, Findings, Json, Refused
 from launcher.preflight.source import FETCH_AGAIN, Damaged, Source, is_id, parse_json
 from launcher.preflight.stock import apply_class_rules
 from launcher.tokenizer import byte_level
+from launcher.tokenizer.byte_level import RankFile
 from launcher.tokenizer.layout import build, is_byte_level, model_vocabulary
 from launcher.tokenizer.probes import PROBES, encode_all
 
@@ -47,18 +48,14 @@ def read_vocabulary(
 
     layout, model = read(LAYOUT, _parse_layout), read(MODEL, _parse_model)
     vocab, merges = read(VOCAB, _parse_vocab), read(MERGES, byte_level.parse_merges)
-    pieces = None if isinstance(model, tuple) else model
     origin = LAYOUT
     if layout:
         source.check_encoding(LAYOUT, found)
-    elif model:
+    elif model and (layout := read(MODEL, lambda _: model.layout())):
         origin = MODEL
-        layout = model[0] if isinstance(model, tuple) else model.layout()
-        message = "It is the only vocabulary, and each reader converts it in its own way."
-        if isinstance(model, tuple):
-            message = (
-                f"A tiktoken file stores no split rule. By its size, it is given {model[1]}'s."
-            )
+        message = "It is the only sound vocabulary, and each reader converts it in its own way."
+        if isinstance(model, RankFile):
+            message = f"A tiktoken file stores no split rule. By its size, it gets {model.rule}'s."
         found.repair(Check.CONVERTED_VOCABULARY, MODEL, message, None, LAYOUT)
     elif vocab and merges is not None:
         origin, layout = VOCAB, _join_pair(vocab, merges)
@@ -71,11 +68,7 @@ def read_vocabulary(
         raise _nothing_to_read(source, damage)
 
     if origin == LAYOUT and model:
-        _compare(
-            MODEL,
-            model_vocabulary(model[0]) if isinstance(model, tuple) else model.ordinary,
-            layout,
-        )
+        _compare(MODEL, model.ordinary, layout)
     if origin != VOCAB and vocab:
         _compare(VOCAB, vocab, layout)
     if origin == LAYOUT and merges is not None and merges != byte_level.merges_of(layout):
@@ -85,7 +78,7 @@ def read_vocabulary(
         outcome = f"rebuilt from {origin}" if rebuilt else "left out"
         found.repair(Check.DAMAGED_VOCABULARY, name, reason, "damaged", outcome)
     sound = tuple(name for name in FILES if name in source and name not in damage)
-    return Vocabulary(layout, origin, sound, pieces)
+    return Vocabulary(layout, origin, sound, None if isinstance(model, RankFile) else model)
 
 
 def _parse_layout(content: bytes) -> Json:
@@ -102,11 +95,11 @@ def _parse_layout(content: bytes) -> Json:
     return layout
 
 
-def _parse_model(content: bytes) -> "SentencePieceModel | tuple[Json, str]":
+def _parse_model(content: bytes) -> "SentencePieceModel | RankFile":
     if byte_level.is_rank_file(content):
-        layout, rule = byte_level.from_ranks(content)
-        _check_ids(model_vocabulary(layout))
-        return layout, rule
+        ranks = RankFile.parse(content)
+        _check_ids(ranks.ordinary)
+        return ranks
     from launcher.tokenizer.spm import SentencePieceModel
 
     return SentencePieceModel.parse(content)

@@ -2,20 +2,20 @@
 
 import base64
 import re
+from dataclasses import dataclass
 
 from launcher.tokenizer.layout import Json, new_layout
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-LEAD, UPPER, LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+WORDS = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+"
 SPLIT_RULES = {
     "gpt2": None,  # built into the ByteLevel step
-    "cl100k": rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
-    "qwen": rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
+    "cl100k": rf"{WORDS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
+    "qwen": rf"{WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
     "o200k": (
         rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?"
         rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
@@ -63,27 +63,40 @@ def is_rank_file(content: bytes) -> bool:
     return re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", content) is not None
 
 
-def from_ranks(content: bytes) -> tuple[Json, str]:
-    """A tiktoken file's layout, and the name of the split rule that it was given."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    stand_ins = {byte: 256 + place for place, byte in enumerate(hidden)}
-    lines = [line.split() for line in content.splitlines() if line.strip()]
-    vocab = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(stand_ins): int(rank)
-        for token, rank in lines
-    }
-    if len(set(vocab.values())) != len(lines) or min(vocab.values()) < 0:
-        raise ValueError("a token or a rank is repeated")
-    if sum(len(token) == 1 for token in vocab) != 256 or max(map(len, vocab)) > LONGEST_TOKEN:
-        raise ValueError("it lacks single bytes, or holds an endless token")
-    ranked = sorted(
-        (rank, vocab[token[:cut]], [token[:cut], token[cut:]])
-        for token, rank in vocab.items()
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    )
-    rule = RULE_BY_SIZE.get(len(vocab), "cl100k")
-    layout = from_pair(vocab, [merge[-1] for merge in ranked], rule)
-    layout["model"]["ignore_merges"] = True  # tiktoken looks a whole word up first
-    return layout, rule
+@dataclass(frozen=True)
+class RankFile:
+    """A tiktoken file. A token's rank is both its id and the order of its merge."""
+
+    ordinary: dict[str, int]
+
+    @classmethod
+    def parse(cls, content: bytes) -> "RankFile":
+        visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+        hidden = [byte for byte in range(256) if byte not in visible]
+        stand_ins = {byte: 256 + place for place, byte in enumerate(hidden)}
+        lines = [line.split() for line in content.splitlines() if line.strip()]
+        vocab = {
+            base64.b64decode(token, validate=True).decode("latin-1").translate(stand_ins): int(rank)
+            for token, rank in lines
+        }
+        if len(vocab) != len(lines) or sum(len(token) == 1 for token in vocab) != 256:
+            raise ValueError("a token is repeated, or a single byte is missing")
+        if max(map(len, vocab)) > LONGEST_TOKEN:
+            raise ValueError(f"a token is longer than the limit of {LONGEST_TOKEN} bytes")
+        return cls(vocab)
+
+    @property
+    def rule(self) -> str:
+        return RULE_BY_SIZE.get(len(self.ordinary), "cl100k")
+
+    def layout(self) -> Json:
+        vocab = dict(self.ordinary)
+        ranked = sorted(
+            (rank, vocab[token[:cut]], [token[:cut], token[cut:]])
+            for token, rank in vocab.items()
+            for cut in range(1, len(token))
+            if token[:cut] in vocab and token[cut:] in vocab
+        )
+        layout = from_pair(vocab, [merge[-1] for merge in ranked], self.rule)
+        layout["model"]["ignore_merges"] = True  # tiktoken looks a whole word up first
+        return layout

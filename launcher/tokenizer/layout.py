@@ -45,9 +45,8 @@ def model_vocabulary(layout: Json) -> dict[str, int]:
 
 
 def vocabulary(layout: Json) -> dict[str, int]:
-    return {token["content"]: token["id"] for token in layout["added_tokens"]} | model_vocabulary(
-        layout
-    )
+    added = {token["content"]: token["id"] for token in layout["added_tokens"]}
+    return added | model_vocabulary(layout)
 
 
 def steps(part: Json | None) -> list[Json]:

@@ -1,18 +1,22 @@
 """A SentencePiece model as a tokenizer.json that gives the same ids."""
 
 import base64
+import random
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+from tokenizers import normalizers
 
-from launcher.tokenizer.layout import Json, added_token, new_layout
+from launcher.tokenizer.layout import Json, added_token, library_errors, new_layout
 
+PROTO: Any = sentencepiece_model_pb2  # its classes are made at run time
+ModelProto, TrainerSpec = PROTO.ModelProto, PROTO.TrainerSpec
 Piece = ModelProto.SentencePiece
 SPACE = "▁"
+PRIVATE_USE = 0x100000  # the start of a plane that no normalizer touches
 NEVER = -1e4  # a unigram score for pieces that SentencePiece does not match in text
 
 
@@ -112,10 +116,7 @@ class SentencePieceModel:
     def _normalizers(self) -> list[Json]:
         spec = self.proto.normalizer_spec
         space = SPACE if spec.escape_whitespaces else " "
-        steps = []
-        if spec.precompiled_charsmap:
-            table = base64.b64encode(spec.precompiled_charsmap).decode()
-            steps.append({"type": "Precompiled", "precompiled_charsmap": table})
+        steps = self._character_map() if spec.precompiled_charsmap else []
         if spec.remove_extra_whitespaces:
             steps.append(_replace("Regex", r"\A +|(?<= ) +", ""))
             steps.append(_replace("Regex", rf"(?<![ {space}])[ {space}]+\z", ""))
@@ -124,6 +125,30 @@ class SentencePieceModel:
         elif spec.add_dummy_prefix:
             steps.append({"type": "Prepend", "prepend": space})
         return [*steps, _replace("String", " ", space)]
+
+    def _character_map(self) -> list[Json]:
+        table = self.proto.normalizer_spec.precompiled_charsmap
+        with library_errors():
+            normalize = normalizers.Precompiled(table).normalize_str
+            # SentencePiece spares user-defined symbols, so they pass the map in disguise.
+            spared = [text for text in self.user_defined if normalize(text) != text]
+            carriage_return = normalize("\r")
+        disguises = {
+            text: chr(PRIVATE_USE + place)
+            for place, text in enumerate(sorted(spared, key=len, reverse=True))
+        }
+        return [
+            *(_replace("String", text, disguise) for text, disguise in disguises.items()),
+            # The tokenizers library would map CR LF as one character, and lose the LF.
+            _replace("String", "\r", carriage_return),
+            {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()},
+            *(_replace("String", disguise, text) for text, disguise in disguises.items()),
+        ]
+
+    def probes(self) -> list[str]:
+        """Texts made of this model's own pieces, in which merges compete as they do in use."""
+        rng, texts = random.Random(0), list(self.ordinary) or [""]
+        return ["".join(rng.choices(texts, k=20)).replace(SPACE, " ") for _ in range(100)]
 
     def _decoders(self) -> list[Json]:
         steps = [_replace("String", SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
