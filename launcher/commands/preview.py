@@ -1,6 +1,8 @@
 """`launch preview`."""
 
+import io
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +63,8 @@ def preview(
             _print_json(examples)
             out = console
         else:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # its locale may lack the data's letters
+                sys.stdout.reconfigure(errors="backslashreplace")
             out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
             display.show_examples(dataset.folder, examples, count, out)
             display.show_lengths(examples, out)

@@ -1,6 +1,7 @@
 """Which column holds what."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
@@ -34,7 +35,7 @@ class UnknownLayout(LaunchError):
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A column or role name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold() or name.strip()
 
 
 def read_mapping(columns: Mapping[str, str] | None) -> Layout:

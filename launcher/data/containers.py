@@ -9,7 +9,7 @@ from typing import Any
 from launcher.data.columns import Layout
 from launcher.data.json_rows import json_rows
 from launcher.data.limits import check_expansion
-from launcher.data.rows import GZIP, Row, Source, first_bytes, open_text
+from launcher.data.rows import GZIP, Row, Source, open_text
 from launcher.data.tables import delimited_rows
 from launcher.errors import LaunchError
 
@@ -25,7 +25,8 @@ UNREADABLE = {
 
 def read_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
     try:
-        signature = first_bytes(source.path)
+        with source.open() as file:
+            signature = file.read(4)
         if signature in UNREADABLE:
             raise LaunchError(f"{source.name}: this file is {UNREADABLE[signature]}.")
         if signature == b"PAR1":
@@ -37,7 +38,7 @@ def read_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[
         else:
             if signature.startswith(GZIP):
                 _check_gzip(source)
-            yield from _text_rows(source, mapping)
+            yield from _text_rows(source, mapping, left_out)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise LaunchError(f"{source.name}: cannot read it: {error}. Copy it again.") from None
 
@@ -48,15 +49,15 @@ def _check_gzip(source: Source) -> None:
             check_expansion(source.name, raw.tell(), file.tell())
 
 
-def _text_rows(source: Source, mapping: Layout) -> Iterator[Row]:
-    with open_text(source.path) as file:
+def _text_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
+    with open_text(source) as file:
         start = file.read(2**16).lstrip()
     if start.startswith("version https://git-lfs"):
         raise LaunchError(f"{source.name}: this is a Git LFS pointer. Run `git lfs pull`.")
     named_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", source.name, re.IGNORECASE)
     if named_json or re.match(r'\{\s*"|\[\s*[{\[]', start):
         return json_rows(source)
-    return delimited_rows(source, mapping)
+    return delimited_rows(source, mapping, left_out)
 
 
 def _parquet_rows(source: Source) -> Iterator[Row]:
@@ -64,17 +65,23 @@ def _parquet_rows(source: Source) -> Iterator[Row]:
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(source.path, buffer_size=2**20, pre_buffer=False) as file:
+        with (
+            source.open() as raw,
+            parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file,
+        ):
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
             sizes = [group.total_byte_size for group in groups]
-            check_expansion(source.name, source.path.stat().st_size, sum(sizes))
+            size, number, expanded = source.path.stat().st_size, 0, 0
+            check_expansion(source.name, size, max(sum(sizes), 64 * file.metadata.num_rows))
             # A value stored once may stand in every row, so a row can be as large as its group.
-            batch_size = min(max(2**28 // max([1, *sizes]), 8), 1024)
-            batches = file.iter_batches(batch_size, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                cells = {column: _without_nulls(cell) for column, cell in row.items()}
-                yield Row(f"{source.name}:{number}", cells)
+            batch_size = min(max(2**27 // max([1, *sizes]), 4), 1024)
+            for batch in file.iter_batches(batch_size, use_threads=False):
+                expanded += batch.nbytes
+                check_expansion(source.name, size, expanded)
+                for row in batch.to_pylist():
+                    number += 1
+                    cells = {column: _without_nulls(cell) for column, cell in row.items()}
+                    yield Row(f"{source.name}:{number}", cells)
     except pa.ArrowException as error:
         raise LaunchError(f"{source.name}: damaged Parquet: {error} Copy it again.") from None
 

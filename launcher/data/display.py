@@ -10,10 +10,11 @@ from typing import TypeVar
 import numpy as np
 import tokenizers
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 from rich.text import Text
 
 from launcher.data.cache import NOTES, TOKENIZER, Dataset, Examples, Sequence, open_data
+from launcher.data.rows import Source
 from launcher.report.terminal import console
 
 Item = TypeVar("Item")
@@ -30,24 +31,21 @@ PREFIX_SAMPLE = 2000  # examples
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def counting(items: Iterator[Item], title: str) -> Iterator[Item]:
+def counting(items: Iterator[Item], title: str, sources: list[Source]) -> Iterator[Item]:
     """Pass rows through, with a progress bar on a terminal and now and then a line in a log."""
-    columns = TextColumn(title), BarColumn(), TextColumn("{task.completed:,} rows")
-    with Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        task, logged = progress.add_task(title, total=None), time.monotonic()
+    total = sum(source.path.stat().st_size for source in sources)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(title, total=total)
+        due = time.monotonic() + (0 if console.is_terminal else LOG_SECONDS)
         for count, item in enumerate(items, start=1):
             yield item
-            if count % 256 == 0:
-                progress.update(task, completed=count)
-                if not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
-                    console.print(f"{title}: {count:,} rows")
-                    logged = time.monotonic()
+            if count % 256 or time.monotonic() < due:
+                continue
+            done = sum(source.bytes_read for source in sources)
+            progress.update(task, completed=done, description=f"{title}: {count:,} rows")
+            if not console.is_terminal:
+                console.print(f"{title}: {count:,} rows, {done / total:.0%}")
+            due = time.monotonic() + (0.1 if console.is_terminal else LOG_SECONDS)
 
 
 def show_summary(dataset: Dataset, out: Console = console) -> None:

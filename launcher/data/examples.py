@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from functools import cached_property
 from typing import Any
 
 from launcher.data.columns import Layout
@@ -42,13 +42,20 @@ class ExampleMaker:
         self._max_length, self._system = max_length, system
         self._eos = tokenizer.named_tokens.get("eos_token", "")
         try:
-            self._turns = Turns(tokenizer, date.today())
+            self._turns = Turns(tokenizer)
         except TemplateRejected as error:
             raise LaunchError(f"tokenizer.chat_template: {error}. {REMEDY}") from None
         markers = find_markers(tokenizer, self._turns.sample)
         self._marker = re.compile(any_of(markers))
         self._encoder = Encoder(tokenizer, markers)
-        self._faithful = FaithfulTurns(self._turns)
+        self._tokenizer, self._faithful = tokenizer, FaithfulTurns(self._turns)
+
+    @cached_property
+    def _faithful_to_tools(self) -> FaithfulTurns:
+        """Some models have a second template, which transformers takes when there are tools."""
+        if "tool_use" in self._tokenizer.chat_templates:
+            return FaithfulTurns(Turns(self._tokenizer, "tool_use"))
+        return self._faithful
 
     def examples(self, rows: Iterator[tuple[Row, Layout]]) -> Iterator[Example]:
         batch, size = [], 0
@@ -103,9 +110,8 @@ class ExampleMaker:
         if typed:
             example.notes.append(("typed marker", f"{typed[0]} is trained as text"))
         example.answer_count = len(answers)
-        example.passages = self._faithful.passages(
-            Conversation(messages, answers, tools), self._too_long
-        )
+        turns = self._faithful_to_tools if tools else self._faithful
+        example.passages = turns.passages(Conversation(messages, answers, tools), self._too_long)
 
     def _as_typed(self, value: Any, origin: str, typed: list[str], depth: int = 0) -> Any:
         """A copy in which markers are only text. Those found are added to `typed`."""
@@ -144,13 +150,14 @@ class ExampleMaker:
 
     def _worth_encoding(self, passages: list[Passage]) -> list[Passage]:
         """Encoding takes a hundred bytes a character, so huge answers are dropped unencoded."""
-        for position, passage in enumerate(passages):
-            if len(passage.text) > 4 * SLICE and self._too_long(passage.text):
-                text, spans = passage.text, passage.spans
-                count = bisect_left(spans, True, key=lambda span: self._too_long(text[: span[1]]))
-                kept = [Passage(text[: spans[count - 1][1]], spans[:count])] if count else []
-                return passages[:position] + kept
-        return passages
+        longest = max((passage.text for passage in passages), key=len, default="")
+        if len(longest) < 4 * SLICE or not self._too_long(longest):
+            return passages
+        position = next(at for at, passage in enumerate(passages) if self._too_long(passage.text))
+        text, spans = passages[position].text, passages[position].spans
+        count = bisect_left(spans, True, key=lambda span: self._too_long(text[: span[1]]))
+        kept = [Passage(text[: spans[count - 1][1]], spans[:count])] if count else []
+        return passages[:position] + kept
 
     def _fit(self, example: Example, sequences: list[Tokens]) -> None:
         limit = self._max_length

@@ -13,7 +13,7 @@ from typing import Any
 from launcher.data.conversation import Conversation, Message
 from launcher.data.encode import Passage
 from launcher.data.markers import BREAK
-from launcher.data.turns import Turns
+from launcher.data.turns import Turns, sample_tool
 from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
 
 # Of each message: its role, whether it is trained, has text, has reasoning, and its calls.
@@ -29,6 +29,11 @@ DESCRIPTIONS = {
 OUTLINE_LENGTH = 24  # messages; a longer conversation is checked in stretches
 _WORD = re.compile(r"\w+")
 _TAG = re.compile(r"</?\w+>|\[/?[A-Z]+\]")
+_TYPED_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+
+
+class Dropped(TemplateRejected):
+    """The template renders the conversation, but not all of it."""
 
 
 class FaithfulTurns:
@@ -39,6 +44,8 @@ class FaithfulTurns:
         self._dialect = lru_cache(maxsize=4096)(self._find_dialect)
 
     def passages(self, chat: Conversation, too_long: Callable[[str], bool]) -> list[Passage]:
+        if any("</think>" in chat.messages[index]["content"] for index in chat.answers):
+            chat = _with_reasoning_apart(chat) if self._turns.doubles_reasoning else chat
         dialects = {self._dialect(outline, bool(chat.tools)) for outline in _outlines(chat)}
         spoken = _as_strings(chat) if _as_strings in dialects else chat
         passages = self._turns.passages(spoken, too_long)
@@ -55,8 +62,8 @@ class FaithfulTurns:
         except TemplateRejected as first:
             try:
                 self._check(_as_strings(chat), labels)
-            except TemplateRejected:
-                raise first from None
+            except TemplateRejected as second:
+                raise (second if isinstance(second, Dropped) else first) from None
             return _as_strings
         return _as_given
 
@@ -70,7 +77,7 @@ class FaithfulTurns:
             if label not in targets.get(index, everything)
         }
         if dropped:
-            raise TemplateRejected(f"the chat template drops {' and '.join(dropped)}")
+            raise Dropped(f"the chat template drops {' and '.join(dropped)}")
 
 
 def _as_given(chat: Conversation) -> Conversation:
@@ -93,6 +100,16 @@ def _as_strings(chat: Conversation) -> Conversation:
         for message in chat.messages
     ]
     return Conversation(messages, chat.answers, chat.tools)
+
+
+def _with_reasoning_apart(chat: Conversation) -> Conversation:
+    def converted(message: Message) -> Message:
+        typed = message["role"] == "assistant" and _TYPED_REASONING.match(message["content"])
+        if not typed or "reasoning_content" in message:
+            return message
+        return message | {"reasoning_content": typed[1].strip(), "content": typed[2].lstrip()}
+
+    return Conversation(list(map(converted, chat.messages)), chat.answers, chat.tools)
 
 
 def _outlines(chat: Conversation) -> set[Outline]:
@@ -140,11 +157,7 @@ def _labelled(outline: Outline, has_tools: bool) -> tuple[Conversation, list[tup
             call = waiting.pop(0)
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         messages.append(message)
-    tools = None
-    if has_tools:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        function = {"name": label(-1, "the list of tools"), "description": "A tool."}
-        tools = [{"type": "function", "function": function | {"parameters": parameters}}]
+    tools = [sample_tool(label(-1, "the list of tools"))] if has_tools else None
     answers = [index for index, entry in enumerate(outline) if entry[1]]
     return Conversation(messages, answers, tools), labels
 
@@ -161,4 +174,4 @@ def _check_answer(content: str, target: str) -> None:
     for word in _WORD.findall(_TAG.sub(" ", content)):
         if word not in printed:
             start = content[:60].replace(BREAK, "")
-            raise TemplateRejected(f"the chat template drops part of the answer {start!r}")
+            raise Dropped(f"the chat template drops part of the answer {start!r}")

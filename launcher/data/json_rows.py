@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -43,7 +42,7 @@ DECODER = json.JSONDecoder(
 
 
 def json_rows(source: Source) -> Iterator[Row]:
-    with open_text(source.path) as file:
+    with open_text(source) as file:
         previous = 0
         for number, (line, value) in enumerate(_values(_Stream(file, source.name)), start=1):
             origin = f"{source.name}:{line}" + (f" (row {number})" if line == previous else "")
@@ -102,8 +101,7 @@ def _unwrapped(value: Any) -> list[Any]:
     tables = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
     if len(tables) != 1 or _is_message(tables[0][0]):
         return [value]
-    names = Counter(PARTS.get(plain(key)) for key in tables[0][0])
-    wraps = names.keys() - {None} or len(value) == 1
+    wraps = len(value) == 1 or any(plain(key) in PARTS for key in tables[0][0])
     return tables[0] if wraps else [value]
 
 
@@ -161,6 +159,8 @@ class _Stream:
         where = f"line {line}, " if line != self.line else ""
         before = self._text[max(self._position, error.pos - 30) : error.pos + 10]
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        if re.search(r",\s*[}\]]$", self._text[max(0, error.pos - 200) : error.pos + 1]):
+            problem = "a comma stands before a closing bracket"
         return LaunchError(
             f"{self.origin}: this row is not valid JSON: {problem} ({where}near {before!r}). "
             "Mend or remove it."

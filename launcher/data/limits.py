@@ -5,14 +5,14 @@ from launcher.errors import LaunchError
 MAX_ROW = 2**24  # characters
 MAX_MESSAGES = 5000
 MAX_NESTING = 100
-MAX_EXPANSION = 200  # times the compressed size
+MAX_EXPANSION = 500  # times the compressed size
 FREE_EXPANSION = 2**26  # bytes that any file may expand to
 
 
 def row_too_long(origin: str) -> LaunchError:
     return LaunchError(
         f"{origin}: this row is over the limit of {MAX_ROW:,} characters. "
-        "Look for a quote or bracket that is never closed, or split the row."
+        "Look for a quote or bracket that is never closed; if it wraps many rows, save it as JSONL."
     )
 
 

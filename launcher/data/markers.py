@@ -25,7 +25,8 @@ def any_of(texts: Iterable[str]) -> str:
 
 def find_markers(tokenizer: Tokenizer, rendered: str) -> set[str]:
     """BOS, EOS and the like, and the tokens that frame turns in a `rendered` plain conversation."""
-    source, named = tokenizer.chat_template or "", set(tokenizer.named_tokens.values())
+    source = "".join(tokenizer.chat_templates.values())
+    named = set(tokenizer.named_tokens.values())
     markers = set()
     for token in tokenizer.backend.get_added_tokens_decoder().values():
         text = token.content

@@ -32,12 +32,8 @@ def prepare_data(
     settings: DataSettings, tokenizer: Tokenizer, *, context_length: int, seed: int, folder: Path
 ) -> Dataset:
     """Build the cache in `folder`, whole or not at all, unless it holds this very data."""
-    max_length = context_length if settings.max_length == "auto" else settings.max_length
-    if max_length > context_length:
-        raise LaunchError(
-            f"data.max_length: {max_length:,} is more than the model's context of "
-            f"{context_length:,} tokens. Lower it, or leave it out."
-        )
+    wanted = context_length if settings.max_length == "auto" else settings.max_length
+    max_length = min(wanted, context_length)
     left_out: list[str] = []
     sources = {"train": find_sources("data.path", settings.path, [settings.split], left_out)}
     if isinstance(settings.eval, str):
@@ -90,7 +86,7 @@ def _checksums(sources: list[Source]) -> dict[str, str]:
     for source in sources:
         try:
             with source.path.open("rb") as file:
-                checksums[source.name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                checksums[source.name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         except OSError as error:
             raise LaunchError(f"{source.name}: cannot read it: {error.strerror}.") from None
     return checksums
@@ -125,11 +121,11 @@ def _build(
         CacheWriter(draft) as cache,
         (draft / NOTES).open("w", encoding="utf-8", errors="replace") as file,
     ):
-        notes, ends = _Notes(file), {}
+        notes, ends = _Notes(file), dict[str, int]()
         for side, files in sources.items():
             rows = reader.rows(files, alone=alone)
             examples = maker.examples(islice(rows, settings.limit if side == "train" else None))
-            _store(counting(examples, f"Preparing {side} data"), cache, notes, sample_texts)
+            _store(counting(examples, f"Preparing {side} data", files), cache, notes, sample_texts)
             if len(cache) == ends.get("train", 0):
                 raise _nothing_usable(files, notes)
             ends[side] = len(cache)

@@ -10,6 +10,7 @@ from launcher.data.rows import Row, Source
 from launcher.errors import LaunchError
 
 LOOKAHEAD = 20  # rows whose columns stand for the file's
+ESSENTIAL = {"messages", "prompt", "response", "text"}
 
 
 class Reader:
@@ -49,7 +50,7 @@ class Reader:
                     layouts.clear()
                 layouts[names] = layout = _layout(row, names, columns, mapping)
                 used = report["columns"] = layout | report["columns"]
-                ignored = [*report["ignored"], *(n for n in names if n not in layout.values())]
+                ignored = [*report["ignored"], *filter(str.strip, names)]
                 report["ignored"] = [n for n in dict.fromkeys(ignored) if n not in used.values()][
                     :20
                 ]
@@ -59,16 +60,21 @@ class Reader:
 
 def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Layout) -> Layout:
     """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
+    usual = _layout_or_error(list(dict.fromkeys([*columns, *names])), mapping)
+    if isinstance(usual, dict):
+        needed = {usual[part] for part in usual.keys() & ESSENTIAL}
+        if needed.intersection(names):
+            return usual
+    own = _layout_or_error(list(names), mapping)
+    if isinstance(own, dict):
+        return own
+    if isinstance(usual, dict) and (not names or needed.intersection(row.cells)):
+        return usual
+    raise LaunchError(f"{row.origin}: {own if isinstance(usual, dict) else usual}")
+
+
+def _layout_or_error(columns: list[str], mapping: Layout) -> Layout | UnknownLayout:
     try:
-        layout = find_layout(dict.fromkeys([*columns, *names]), mapping)
+        return find_layout(columns, mapping)
     except UnknownLayout as error:
-        layout, problem = None, error
-    else:
-        if not names or not set(names).isdisjoint(layout.values()):
-            return layout
-    try:
-        return find_layout(names, mapping)
-    except UnknownLayout as error:
-        if layout and set(names) <= set(columns) and len(names) < len(layout):
-            return layout
-        raise LaunchError(f"{row.origin}: {error if layout else problem}") from None
+        return error

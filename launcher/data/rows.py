@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,10 +16,22 @@ GZIP = b"\x1f\x8b"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
     name: str  # as the user knows it
     path: Path
+    _file: io.BufferedReader | None = None
+
+    def open(self) -> io.BufferedReader:
+        self._file = self.path.open("rb")
+        return self._file
+
+    @property
+    def bytes_read(self) -> int:
+        """How far reading has come, for the progress bar."""
+        if self._file is None:
+            return 0
+        return self.path.stat().st_size if self._file.closed else self._file.tell()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,16 +40,14 @@ class Row:
     cells: dict[str, Any]
 
 
-def first_bytes(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(4)
-
-
-def open_text(path: Path) -> TextIO:
+@contextmanager
+def open_text(source: Source) -> Iterator[TextIO]:
     """Bytes that do not decode become surrogates, so that `check_text` can name their line."""
-    file = gzip.GzipFile(path) if first_bytes(path).startswith(GZIP) else path.open("rb")
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    with source.open() as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP) else raw
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            yield text
 
 
 def check_text(text: str, origin: str) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import TextIO
 
-from launcher.data.columns import Layout, UnknownLayout, find_layout, known_columns, plain
+from launcher.data.columns import Layout, UnknownLayout, find_layout, known_columns
 from launcher.data.limits import MAX_ROW, row_too_long
 from launcher.data.rows import Row, Source, check_text, open_text
 from launcher.errors import LaunchError
@@ -19,17 +19,27 @@ HEADER_SEARCH = 30  # rows that are not blank
 QUOTING = "Put a cell in double quotes if it holds a separator, a line break or a quote (doubled)."
 
 
-def header_score(cells: list[str], mapping: Layout) -> tuple[int, int]:
-    """Higher for a likelier header: known names count most, then having several cells."""
-    filled = sum(bool(cell.strip()) for cell in cells)
-    known = known_columns(cells, mapping)
-    # One cell that says "Questions" is a title. One that says "text" is a header.
-    if known == 1 and not any(plain(cell) in ("text", "messages") for cell in cells):
-        try:
-            find_layout(cells, mapping)
-        except UnknownLayout:
-            known = 0
-    return min(known, 2), min(filled, 2)
+def find_header(candidates: list[Record], mapping: Layout) -> Record:
+    """The likeliest header among the first rows: any above it are a title."""
+    fitting = next((line for line, cells in candidates if _fits(cells, mapping)), None)
+    if fitting is not None:  # a title can fit too, but lines further down are data
+        lines = sorted({line for line, _ in candidates if line >= fitting})[:2]
+        candidates = [record for record in candidates if record[0] in lines]
+
+    def score(record: Record) -> tuple[int, int, int]:
+        line, cells = record
+        known = known_columns(cells, mapping)
+        filled = sum(bool(cell.strip()) for cell in cells)
+        # One cell that says "Questions" is a title. One that says "text" is a header.
+        return min(known, 2) if known > 1 or _fits(cells, mapping) else 0, min(filled, 2), -line
+
+    return max(candidates, key=score)
+
+
+def _fits(cells: list[str], mapping: Layout) -> bool:
+    with suppress(UnknownLayout):
+        return bool(find_layout([cell for cell in cells if len(cell) < 200], mapping))
+    return False
 
 
 def table_rows(name: str, header: Record, records: Iterator[Record]) -> Iterator[Row]:
@@ -37,29 +47,29 @@ def table_rows(name: str, header: Record, records: Iterator[Record]) -> Iterator
     header_line, columns = header
     check_text("".join(columns), f"{name}:{header_line}")
     columns = [column.strip() for column in columns]
-    keys = [
-        f"{column or 'column'} {number + 1}"
-        if not column
-        else column + " " * columns[:number].count(column)  # both stay, to be found ambiguous
-        for number, column in enumerate(columns)
-    ]
+    # A repeated name gains a space, so that both columns stay and are found to be ambiguous.
+    keys = [column + " " * columns[:at].count(column) for at, column in enumerate(columns)]
     for line, cells in records:
         if line > header_line and [cell.strip("\ufeff ") for cell in cells] != columns:
             yield Row(f"{name}:{line}", dict(zip_longest(keys, cells[: len(keys)], fillvalue="")))
 
 
-def delimited_rows(source: Source, mapping: Layout) -> Iterator[Row]:
+def delimited_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
-    candidates = [
-        (delimiter, record)
+    # Each of the first lines is read alone, since a title need not follow the rules of quoting.
+    readings = [
+        ((number, next(csv.reader([line], delimiter=delimiter))), delimiter)
+        for number, line in _first_lines(source)
         for delimiter in DELIMITERS
-        for record in _first_records(source, delimiter)
     ]
-    if not candidates:
+    if not readings:
         return
-    delimiter, header = max(
-        candidates, key=lambda found: (header_score(found[1][1], mapping), -found[1][0])
-    )
+    header = find_header([record for record, _ in readings], mapping)
+    delimiter = next(delimiter for record, delimiter in readings if record is header)
+    if len(header[1]) == 1:  # with one column, a comma in a row is only text
+        delimiter = "\x1f"
+    if header[0] > readings[0][0][0]:
+        left_out.append(f"{source.name}: what is above the header on line {header[0]}")
     spaced = len(header[1]) > 1 and all(cell.startswith(" ") for cell in header[1][1:])
     quoted = delimiter != "\t" or _quotes_are_balanced(source)
     records = _records(source, delimiter, start=header[0], spaced=spaced, quoted=quoted)
@@ -67,19 +77,16 @@ def delimited_rows(source: Source, mapping: Layout) -> Iterator[Row]:
     yield from table_rows(source.name, header, _of_width(records, header[1], source.name))
 
 
-def _first_records(source: Source, delimiter: str) -> list[Record]:
-    """The first lines, each read alone, since a title need not follow the rules of quoting."""
-    with open_text(source.path) as file:
-        lines = (pair for pair in enumerate(_lines(file, source.name), 1) if pair[1].strip())
-        return [
-            (number, next(csv.reader([line[:20_000]], delimiter=delimiter)))
-            for number, line in islice(lines, HEADER_SEARCH)
-        ]
+def _first_lines(source: Source) -> list[tuple[int, str]]:
+    with open_text(source) as file:
+        lines = enumerate(islice(_lines(file, source.name), 100_000), start=1)
+        filled = ((number, line[:20_000]) for number, line in lines if line.strip())
+        return list(islice(filled, HEADER_SEARCH))
 
 
 def _quotes_are_balanced(source: Source) -> bool:
     """Spreadsheets quote the cells of a TSV. Other programs leave quotes as they were typed."""
-    with open_text(source.path) as file, suppress(csv.Error):
+    with open_text(source) as file, suppress(csv.Error):
         deque(csv.reader(_lines(file, source.name), delimiter="\t", strict=True), maxlen=0)
         return True
     return False
@@ -95,7 +102,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 def _records(
     source: Source, delimiter: str, *, start: int, spaced: bool, quoted: bool
 ) -> Iterator[Record]:
-    with open_text(source.path) as file:
+    with open_text(source) as file:
         reader = csv.reader(
             islice(_lines(file, source.name), start - 1, None),
             delimiter=delimiter,
@@ -113,7 +120,7 @@ def _records(
             if "field limit" in str(error):
                 raise row_too_long(f"{source.name}:{line}") from None
             raise LaunchError(
-                f"{source.name}:{line}: a quote in this row is not closed, or not doubled. {QUOTING}"
+                f"{source.name}:{line}: a quote here is not closed, or not doubled. {QUOTING}"
             ) from None
 
 

@@ -5,11 +5,11 @@ An answer is what the template adds to the prompt that inference would give it.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import date
+from functools import cached_property
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 from launcher.data.conversation import Conversation, Message
@@ -33,9 +33,11 @@ class Closing:
 
 
 class Turns:
-    def __init__(self, tokenizer: Tokenizer, today: date | None = None):
-        source = tokenizer.chat_template or bundled_template("alpaca")
-        self._template = ChatTemplate(source, tokenizer.named_tokens, today)
+    def __init__(self, tokenizer: Tokenizer, name: str = "default"):
+        source = tokenizer.chat_templates.get(name) or bundled_template("alpaca")
+        self._template = ChatTemplate(source, tokenizer.named_tokens)
+        # A template that is only for tools may not render without one.
+        self._default_tools = None if name == "default" else [sample_tool("f")]
         added = tokenizer.backend.get_added_tokens_decoder().values()
         tokens = [token.content for token in added if token.content.strip()]
         self._token = any_of(text for text in tokens if not is_reasoning_tag(text))
@@ -44,8 +46,19 @@ class Turns:
         self._closing = self._find_closing(exchange, tokenizer.named_tokens.get("eos_token", ""))
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
-        text = self._template.render(messages, tools=tools, add_generation_prompt=prompt)
+        text = self._template.render(
+            messages, tools=tools or self._default_tools, add_generation_prompt=prompt
+        )
         return text.replace(ESCAPED_BREAK, BREAK)
+
+    @cached_property
+    def doubles_reasoning(self) -> bool:
+        """Whether it would put its own empty block before one that is typed into an answer."""
+        typed = _said("assistant", f"<think>{ANSWER}</think>{ANSWER}")
+        return (
+            self.render([_said("user", QUESTION), typed]).partition(QUESTION)[2].count("</think>")
+            > 1
+        )
 
     def passages(self, chat: Conversation, too_long: Callable[[str], bool]) -> list[Passage]:
         """One passage, or several where the template rewrites an answer once it is history.
@@ -121,10 +134,10 @@ class Turns:
     def _reconcile(self, chat: Conversation, index: int, prompt: str, text: str) -> tuple[str, int]:
         """Where the answer starts, if the prompt for it is not how the finished turn begins."""
         history = chat.messages[:index]
-        shared = len(commonprefix([prompt, text]))
+        shared = len(_common_start(prompt, text))
         bare = self.render([*history, _said("assistant", ANSWER)], chat.tools)
         place = bare.rfind(ANSWER)
-        if shared < len(commonprefix([prompt, self.render(history, chat.tools)]).rstrip()):
+        if shared < len(_common_start(prompt, self.render(history, chat.tools)).rstrip()):
             # Earlier turns differ: some templates show the system prompt only while they prompt.
             ending = prompt[-8:]
             found = text.rfind(ending, 0, max(place, 0))
@@ -148,9 +161,11 @@ class Turns:
         between = self.sample.rpartition(ANSWER)[2].partition(QUESTION)[0]
         # Tokens in a row end the turn together, but one before a role's name opens the next.
         stop = re.compile(f"(?:{self._token})(?:(?:{self._token})(?!\\w))*")
-        if found := stop.search(commonprefix([last, between])) or stop.search(last):
+        if found := stop.search(last):
             end = found.start() + len(eos) if eos and found[0].startswith(eos) else found.end()
-            return Closing(trailer=last[end:])
+            # What only a last turn has, such as a final EOS, comes after the end of the turn.
+            shared = stop.search(_common_start(last, between))
+            return Closing(trailer=last[min(end, shared.end()) if shared else end :])
         # With no such token, a model stops at the one that opens the next turn, or else at EOS.
         opener = re.match(self._token, between.removeprefix(last))
         if not opener and not eos:
@@ -168,6 +183,17 @@ class Turns:
             return None
         opener = re.match(self._token, added)
         return opener[0] if opener else None
+
+
+def sample_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": name, "description": "A tool.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _common_start(one: str, other: str) -> str:
+    lengths = range(1, len(one) + 1)
+    return one[: bisect_left(lengths, True, key=lambda length: not other.startswith(one[:length]))]
 
 
 def _said(role: str, content: str) -> Message:

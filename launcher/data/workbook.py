@@ -8,18 +8,19 @@ from collections.abc import Iterator
 from contextlib import closing
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import chain, islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
-from launcher.data.columns import Layout
+from launcher.data.columns import Layout, known_columns
 from launcher.data.limits import check_expansion
 from launcher.data.rows import Row, Source
-from launcher.data.tables import HEADER_SEARCH, Record, header_score, table_rows
+from launcher.data.tables import HEADER_SEARCH, Record, find_header, table_rows
 from launcher.errors import LaunchError
 
+MAX_SHEET_ROWS = 2**20  # as in Excel
 _NUMBER_FORMAT = re.compile(r"([^0#?]*)([#,]*0[0,]*)(?:\.(0+))?([^0#?/]*)")
 _DATE_FIELD = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|am/pm|y+|m+|d+|h+|s+', re.IGNORECASE)
 
@@ -30,7 +31,7 @@ def workbook_rows(source: Source, mapping: Layout, left_out: list[str]) -> Itera
         with zipfile.ZipFile(source.path) as archive:
             expanded = sum(member.file_size for member in archive.infolist())
         check_expansion(source.name, source.path.stat().st_size, expanded)
-        with closing(_open(source, computed=True)) as book:
+        with source.open() as file, closing(_open(file, computed=True)) as book:
             yield from _sheet_rows(source, book.worksheets, mapping, left_out)
     except LaunchError:
         raise
@@ -41,10 +42,9 @@ def workbook_rows(source: Source, mapping: Layout, left_out: list[str]) -> Itera
         ) from None
 
 
-def _open(source: Source, *, computed: bool) -> Any:
+def _open(file: BinaryIO, *, computed: bool) -> Any:
     with warnings.catch_warnings(action="ignore"):  # about styles and charts
-        # Given a path, openpyxl would judge the file by its extension.
-        return openpyxl.load_workbook(source.path.open("rb"), read_only=True, data_only=computed)
+        return openpyxl.load_workbook(file, read_only=True, data_only=computed)
 
 
 def _sheet_rows(
@@ -57,11 +57,13 @@ def _sheet_rows(
         if sheet.sheet_state != "visible":
             left_out.append(f"{name}: the sheet is hidden")
         elif first := list(islice(records, HEADER_SEARCH)):
-            header = max(first, key=lambda record: header_score(record[1], mapping))
-            tables.append((header_score(header[1], mapping), name, header, chain(first, records)))
-    best = max((table[0] for table in tables), default=(0, 0))
-    for score, name, header, rows in tables:
-        if score[0] or score == best:
+            header = find_header(first, mapping)
+            if header is not first[0]:
+                left_out.append(f"{name}: what is above the header in row {header[0]}")
+            tables.append((name, header, chain(first, records)))
+    known = [bool(known_columns(header[1], mapping)) for _, header, _ in tables]
+    for (name, header, rows), is_known in zip(tables, known, strict=True):
+        if is_known or not any(known):
             yield from table_rows(name, header, rows)
         else:
             left_out.append(f"{name}: the sheet has no known column")
@@ -71,6 +73,8 @@ def _records(source: Source, sheet: Any, name: str) -> Iterator[Record]:
     sheet.reset_dimensions()  # some writers state a size that leaves rows out
     formulas = _formula_rows(source, sheet.title)
     for line, cells in enumerate(sheet.iter_rows(), start=1):
+        if line > MAX_SHEET_ROWS:
+            raise LaunchError(f"{name}: it has more rows than a sheet can hold. Save it as CSV.")
         texts = [_shown(cell.value, cell) for cell in cells]
         if not any(map(str.strip, texts)):
             continue
@@ -87,7 +91,7 @@ def _records(source: Source, sheet: Any, name: str) -> Iterator[Record]:
 
 
 def _formula_rows(source: Source, title: str) -> Iterator[tuple[int, Any]]:
-    with closing(_open(source, computed=False)) as book:
+    with source.path.open("rb") as file, closing(_open(file, computed=False)) as book:
         book[title].reset_dimensions()
         yield from enumerate(book[title].iter_rows(), start=1)
 
@@ -122,7 +126,7 @@ def _number(value: float, formats: str) -> str:
 
 
 def _moment(value: datetime.date | datetime.time, formats: str) -> str:
-    """A date or time in its cell's format; in ISO form where that depends on the reader's locale."""
+    """A date or time in its cell's format; in ISO form where that follows the locale."""
     form = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}.get(formats, formats)
     form = form.split(";")[0]
     hour = "%I" if "am/pm" in form.lower() else "%H"

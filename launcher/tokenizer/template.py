@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
+from functools import wraps
 from importlib.resources import files
 from typing import Any, NoReturn
 
@@ -11,8 +12,9 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace, missing
 
 from launcher.errors import LaunchError
 
@@ -105,6 +107,32 @@ def _too_large() -> NoReturn:
     raise TemplateOverLimit(f"the chat template makes a value of over {MAX_OUTPUT:,} characters")
 
 
+def _check_widths(*arguments: Any) -> None:
+    if any(isinstance(argument, int) and argument > MAX_SOURCE for argument in arguments):
+        _too_large()
+
+
+def _with_checked_widths(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _check_widths(*args, *kwargs.values())
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    values = dict(*args, **kwargs)
+    _check_public(*values)
+    return Namespace(values)
+
+
+def _check_public(*names: Any) -> None:
+    """Python itself would look such names up on a namespace, as it does `__html__`."""
+    if any(str(name).startswith("_") for name in names):
+        raise TemplateRejected("the chat template stores a name that starts with an underscore")
+
+
 def _to_json(
     value: Any,
     ensure_ascii: bool = False,
@@ -135,6 +163,7 @@ def _metered(tree: nodes.Template) -> nodes.Template:
     def meter(value: nodes.Expr) -> nodes.Filter:
         return nodes.Filter(value, "_meter", [], [], None, None, lineno=value.lineno)
 
+    _check_public(*(target.attr for target in tree.find_all(nodes.NSRef)))
     for loop in list(tree.find_all(nodes.For)):
         loop.body.insert(0, nodes.ExprStmt(meter(nodes.Const(0)), lineno=loop.lineno))
         if isinstance(loop.test, nodes.Expr):
@@ -160,6 +189,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             optimized=False,  # the optimizer would run filters while compiling, off the clock
         )
         self.filters.update(tojson=_to_json, _meter=self._meter)
+        for name in ("batch", "center", "indent", "slice"):
+            self.filters[name] = _with_checked_widths(self.filters[name])
+        # Given the class itself, a template could change a message with `dict.update(message)`.
+        plain_dict = lambda *args, **kwargs: dict(*args, **kwargs)  # noqa: E731
+        vars(plain_dict)["fromkeys"] = dict.fromkeys
+        self.globals.update(dict=plain_dict, namespace=_namespace)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -176,7 +211,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _too_large()
         return value
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(getattr(function, "__self__", None), str):  # such as `ljust`
+            _check_widths(*args, *kwargs.values())
         return self._meter(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -194,4 +231,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # `message.role` is most of what a template does, and Jinja gets there by an exception.
         if type(obj) is dict and attribute not in self._DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        # Neither of these has a public attribute that the sandbox would withhold.
+        if type(obj) in (Namespace, LoopContext) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, missing)
+            return self.undefined(obj=obj, name=attribute) if value is missing else value
         return super().getattr(obj, attribute)

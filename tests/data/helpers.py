@@ -1,0 +1,101 @@
+"""Small tokenizers, and a short way from rows to what is trained."""
+
+import json
+from functools import cache
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+
+import tokenizers
+
+from launcher.data import prepare_data
+from launcher.recipe.schema import DataSettings
+from launcher.tokenizer import Tokenizer
+from tests import tiny
+
+TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+NAMED = {"bos_token": "<|begin|>", "eos_token": "<|im_end|>", "pad_token": "<|end|>"}
+
+
+def tokenizer_of(spec, template, named):
+    return Tokenizer(
+        {
+            "tokenizer.json": spec.encode(),
+            "tokenizer_config.json": json.dumps(named).encode(),
+            "chat_template.jinja": template.encode(),
+        }
+    )
+
+
+@cache
+def tiny_tokenizer(template=tiny.TEMPLATE, words=()):
+    """`words` become added tokens that are not special, as `<think>` is."""
+    backend = tokenizers.Tokenizer.from_str(tiny.tokenizer_json())
+    backend.add_tokens(list(words))
+    return tokenizer_of(backend.to_str(), template, NAMED)
+
+
+def stock(name):
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def prepare(folder, path, tokenizer=None, *, context=4096, seed=0, **settings):
+    paths = list(map(str, path)) if isinstance(path, list) else str(path)
+    return prepare_data(
+        DataSettings(path=paths, **settings),
+        tokenizer or tiny_tokenizer(),
+        context_length=context,
+        seed=seed,
+        folder=folder / "cache",
+    )
+
+
+def prepare_rows(folder, rows, tokenizer=None, **settings):
+    return prepare(folder, write_rows(folder / "rows.jsonl", rows), tokenizer, **settings)
+
+
+def decode(ids, tokenizer=None):
+    return (tokenizer or tiny_tokenizer()).backend.decode(list(ids), skip_special_tokens=False)
+
+
+def trained(sequence, tokenizer=None):
+    """Each run of targets, as the text before it and its own text."""
+    runs, position = [], 0
+    for is_target, group in groupby(sequence.targets):
+        end = position + len(list(group))
+        if is_target:
+            before, own = sequence.ids[:position], sequence.ids[position:end]
+            runs.append((decode(before, tokenizer), decode(own, tokenizer)))
+        position = end
+    return runs
+
+
+def answers(examples, index=0, tokenizer=None):
+    runs = [run for sequence in examples.sequences(index) for run in trained(sequence, tokenizer)]
+    return [text for _, text in runs]
+
+
+def exchanges(examples):
+    """Under the tiny template: each example as the contents of its messages."""
+    texts = [decode(examples.sequences(index)[0].ids) for index in range(len(examples))]
+    turns = [text.split("<|im_end|>\n")[:-1] for text in texts]
+    return [tuple(turn.partition("\n")[2] for turn in example) for example in turns]
+
+
+def notes(dataset):
+    text = (dataset.folder / "notes.txt").read_text()
+    return text.replace(f"{dataset.folder.parent}/", "").splitlines()
