@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 from functools import cache
 from pathlib import Path
 
@@ -85,3 +86,9 @@ def tiny_data(path, rows=10, seed=0):
             turns = [{"role": role, "content": sentence(rng)} for role in ("user", "assistant")]
             file.write(json.dumps({"messages": turns}) + "\n")
     return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

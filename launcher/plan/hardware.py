@@ -57,6 +57,7 @@ def stated_hardware(recipe: Recipe, gpus_per_node: int) -> Hardware:
 def worker_environment(hardware: Hardware) -> dict[str, str]:
     """Threads and allocator settings for workers. What the user has set stays."""
     settings = {"OMP_NUM_THREADS": str(max(1, hardware.cores // hardware.processes))}
+    settings["DS_ACCELERATOR"] = "cuda" if hardware.gpus else "cpu"
     if hardware.gpus:
         # Micro-batches differ in size, which fragments fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
@@ -80,6 +81,12 @@ def available_memory(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if (folder / limit_name).exists():
                 room.append(_room_in_cgroup(folder, limit_name) or room[0])
     return min(room)
+
+
+def peak_host_memory() -> int:
+    """This process's own peak. `getrusage` would count its parent's too."""
+    status = Path("/proc/self/status").read_text().split()
+    return int(status[status.index("VmHWM:") + 1]) * 1024 if "VmHWM:" in status else 0
 
 
 def _room_in_cgroup(folder: Path, limit_name: str) -> int | None:

@@ -180,7 +180,7 @@ def _activations(job: Job, choices: Choices) -> float:
     kept = kept_layers * layer + (0 if choices.offload_activations else _layer_inputs(job, choices))
 
     # The peak comes in the head or in the backward pass of a layer, whichever needs more.
-    backward = tokens * width * (4 * shape.intermediate + 4 * shape.hidden)
+    backward: float = tokens * width * (4 * shape.intermediate + 4 * shape.hidden)
     backward += 0 if kept_layers else layer
     if choices.share_prefixes and job.device == "gpu":
         backward += choices.micro_batch_keys * (shape.key_width + shape.query_width) * 2 * width

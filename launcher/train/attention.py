@@ -185,8 +185,9 @@ def _each_span(
         if queries < length or window is not None:
             mask = query.new_ones(queries, length, dtype=torch.bool).tril(length - queries)
             mask = mask.triu(length - queries - (window or length) + 1)
+        q, k, v = map(_heads_first, span)
         result = F.scaled_dot_product_attention(
-            *map(_heads_first, span), mask, dropout, is_causal=mask is None, scale=scale
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale
         )
         results.append(_tokens_first(result))
     return torch.cat(results)

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from launcher.report.terminal import console
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -34,7 +36,13 @@ def fused(function: Function) -> Function:
         for value in inputs:
             if isinstance(value, Tensor) and value.dim() > 1:
                 torch._dynamo.maybe_mark_dynamic(value, 0)  # documented, though named as private
-        return compiled()(*inputs)
+        try:
+            return compiled()(*inputs)
+        except torch._dynamo.exc.ShortenTraceback as error:
+            # Triton needs a C compiler and a card from 2017 on. Without them, run as written.
+            console.print(f"GPU kernels are not compiled: {str(error).splitlines()[0]}")
+            torch.compiler.set_stance("force_eager")
+            return function(*arguments)
 
     return cast(Function, dispatch)
 
@@ -49,7 +57,7 @@ def _onednn_is_faster() -> bool:
 
 def _use_onednn(rows: Tensor) -> bool:
     fits = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() > 0
-    return fits and torch.backends.mkldnn.enabled and _onednn_is_faster()
+    return fits and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

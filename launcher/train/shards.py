@@ -31,7 +31,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path | None, ste
     if not folder:
         return
     flush(folder)
-    homes = {}
+    homes: dict[str, str] = {}
     for number, names in enumerate(written):
         part = f"-{number + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
         (folder / f"{stem}-{number}").rename(folder / f"{stem}{part}.safetensors")

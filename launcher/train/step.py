@@ -1,6 +1,5 @@
 """One step and one evaluation. Neither result depends on ranks or micro-batches."""
 
-import resource
 from math import isfinite
 from time import perf_counter
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from launcher.data import Examples
+from launcher.plan.hardware import peak_host_memory
 from launcher.plan.planner import Plan
 from launcher.plan.split import Group, computed_tokens, sequences_of, split_step
 from launcher.report.metrics import StepMetrics
@@ -81,4 +81,4 @@ def _targets_in(sequences: Group) -> int:
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return peak_host_memory()

@@ -74,9 +74,9 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
     for result, truth, tolerance in zip(
         results, expected, TOLERANCES[fast.precision], strict=False
     ):
-        error = float((result - truth).norm() / truth.norm().clamp(min=1e-20))
-        if truth.isfinite().all() and not error <= tolerance:
-            raise DoesNotPack(f"the {fast.path} path differs from its own forward by {error:.1e}")
+        gap = float((result - truth).norm() / truth.norm().clamp(min=1e-20))
+        if truth.isfinite().all() and not gap <= tolerance:
+            raise DoesNotPack(f"the {fast.path} path differs from its own forward by {gap:.1e}")
 
 
 def _check_layers(objective: Objective, windows: list[int | None], longest: int) -> None:

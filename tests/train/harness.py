@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import socket
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +17,7 @@ from launcher.preflight import inspect, write_repaired
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder
 from launcher.train.loop import train
-from tests.tiny import sentence, tiny_model
+from tests.tiny import free_port, sentence, tiny_model
 
 PLAIN = {
     "global_batch_size": 4,
@@ -83,12 +82,6 @@ def planned(recipe, world_size=1):
     run, dataset = prepare(recipe)
     hardware = detect_hardware(recipe)
     return run, make_plan(recipe, shape_of_folder(run.base), dataset, hardware, world_size)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def train_here(recipe, stop=lambda: False, change=lambda plan: plan):

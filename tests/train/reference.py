@@ -39,7 +39,7 @@ def stock_model(recipe, folder=None):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
-    return AutoModelForCausalLM.from_pretrained(folder or recipe.model, **options)
+    return AutoModelForCausalLM.from_pretrained(folder or recipe.model, **options).train()
 
 
 def trained_weights(model):

@@ -10,7 +10,8 @@ import pytest
 import torch
 import yaml
 
-from tests.train.harness import free_port, plain_recipe, prepare, train_here
+from tests.tiny import free_port
+from tests.train.harness import plain_recipe, prepare, train_here
 from tests.train.reference import assert_matches_plain_loop
 
 ARCHITECTURES = [

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+QUESTION := Why is the sky blue?
+
+.PHONY: install quickstart test lint
+
+install: .venv/installed
+
+quickstart: .venv/installed
+	@echo "Before training:"
+	@$(BIN)/launch chat HuggingFaceTB/SmolLM2-135M-Instruct --prompt "$(QUESTION)" --max-tokens 60
+	$(BIN)/launch recipes/quickstart.yaml
+	@echo "After training:"
+	@$(BIN)/launch chat runs/quickstart --prompt "$(QUESTION)"
+
+test: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch goes first, at the version that the tests and figures use.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,106 @@
+"""Plans for LLaMA-7B at true size, from its dimensions alone."""
+
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+import pytest
+
+from launcher.errors import LaunchError
+from launcher.plan.hardware import Hardware
+from launcher.plan.memory import Job
+from launcher.plan.planner import replan
+from launcher.plan.shape import model_shape
+from launcher.plan.workload import Workload
+from launcher.recipe import load_recipe
+
+GIB = 2**30
+RECIPES = Path(__file__).parents[2] / "recipes"
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+ALPACA = Workload(
+    6500, 1400, sequences=8, tokens=1600, shared_tokens=200, spread=1.6, heaviest=4000
+)
+
+
+@pytest.fixture(scope="module")
+def shape():
+    return model_shape(CONFIG, {})
+
+
+def job(shape, name="llama7b_sft", *overrides, work=ALPACA, gpus=1, card=23.5, host=256):
+    hardware = Hardware(gpus, int(card * GIB), host * GIB, max(1, gpus), 16, fast_bf16=True)
+    return Job(
+        load_recipe(RECIPES / f"{name}.yaml", overrides), shape, work, hardware, max(1, gpus)
+    )
+
+
+def one_sequence(tokens):
+    return Workload(
+        10, tokens, sequences=1, tokens=tokens, shared_tokens=0, spread=1, heaviest=tokens
+    )
+
+
+def test_the_published_parameter_counts(shape):
+    assert shape.parameters == 6_738_415_616
+    assert job(shape, "llama7b_sft", "lora.rank=16").trained == 39_976_960
+    assert job(shape, "llama7b_sft", "lora.rank=8", "lora.targets=[q_proj,v_proj]").trained == 2**22
+
+
+@pytest.mark.parametrize("name", ["llama7b_sft", "llama7b_qlora", "llama7b_full"])
+def test_each_shipped_recipe_fits_24_gb_and_only_full_offloads(shape, name):
+    plan = replan(job(shape, name))
+    assert plan.peak <= 23.5 * GIB
+    assert plan.choices.offload == (name == "llama7b_full")
+
+
+def test_tensor_bytes_agree_with_a_fake_tensor_trace(shape):
+    """torch's MemTracker gives 14.3 GiB for LoRA on 2,048 tokens with every layer recomputed."""
+    plan = replan(job(shape, "llama7b_sft", "run.recompute=all", work=one_sequence(2048)))
+    parts = plan.device_memory
+    tensors = plan.peak - parts["reserve"] - parts["ZeRO buffers"]
+    assert tensors == pytest.approx(14.3 * GIB, rel=0.03)
+
+
+def test_less_memory_costs_recomputation_then_offloaded_activations(shape):
+    plans = [replan(job(shape, work=one_sequence(n))).choices for n in (2048, 8192, 32768)]
+    assert plans[0].recomputed_layers == 0 < plans[1].recomputed_layers < 32
+    assert [choices.offload_activations for choices in plans] == [False, False, True]
+
+
+def test_every_plan_keeps_to_its_budget(shape):
+    for card in range(17, 60, 3):
+        assert replan(job(shape, card=card)).peak <= card * GIB
+
+
+def test_full_without_host_memory_is_refused_with_ways_out(shape):
+    with pytest.raises(LaunchError, match=r"(?s)host memory.*--lora_rank 16.*method=qlora"):
+        replan(job(shape, "llama7b_full", host=64))
+
+
+def test_a_small_card_is_told_of_qlora_and_the_method_is_never_changed(shape):
+    with pytest.raises(LaunchError, match=r"(?s)per GPU.*fit:\n  method=qlora$"):
+        replan(job(shape, card=11))
+
+
+def test_eight_cards_shard_a_full_run_without_offload(shape):
+    plan = replan(job(shape, "llama7b_full", "run.offload=auto", gpus=8, card=39))
+    assert not plan.choices.offload
+
+
+def test_an_older_card_gets_fp16(shape):
+    modern = job(shape)
+    older = replace(modern, hardware=replace(modern.hardware, fast_bf16=False))
+    assert [replan(each).choices.precision for each in (modern, older)] == ["bf16", "fp16"]
+
+
+def test_length_dependent_rope_keeps_sequences_apart(shape):
+    rope = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 1024}
+    scaled = replace(shape, config=CONFIG | rope)
+    assert replan(job(scaled, work=replace(ALPACA, heaviest=inf))).choices.micro_batch_tokens == 1
