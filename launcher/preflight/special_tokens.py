@@ -161,7 +161,8 @@ def check_wrapping(draft: Draft) -> None:
 
     wanted = settings.get("add_bos_token")
     if not isinstance(wanted, bool):
-        wanted = bos in before if stored else draft.vocabulary.pieces is not None
+        by_custom = draft.vocabulary.pieces is not None or bos == "<|begin_of_text|>"  # the Llamas
+        wanted = bos in before or (by_custom and not stored)
     first = [bos] if bos and wanted else []
     new_before = first + [text for text in before if text != bos and text in draft.ids]
     new_after = [text for text in after if text != eos and text in draft.ids]

@@ -1,0 +1,57 @@
+"""LoRA on a base model whose turn markers are new or blank learns to stop on the end of a turn."""
+
+import json
+import subprocess
+import sys
+
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+from launcher.preflight import inspect
+from tests.preflight import cases
+from tests.preflight.helpers import repaired, stock_tokenizer, written
+from tests.preflight.vocabularies import DIALOGUE, HEAD, TURN_END
+
+TRAINING = ["train.max_steps=60", "train.global_batch_size=2", "train.learning_rate=5e-3"]
+
+
+def train(model, run):
+    data, recipe = run.with_name("data.jsonl"), run.with_name("recipe.yaml")
+    data.write_text((json.dumps({"messages": DIALOGUE}) + "\n") * 4)
+    recipe.write_text(
+        json.dumps({"model": str(model), "output": str(run), "data": {"path": str(data)}})
+    )
+    command = [sys.executable, "-m", "launcher", str(recipe), *TRAINING]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return run / "final"
+
+
+def assert_answers_and_stops(final):
+    tokenizer, model = stock_tokenizer(final), AutoPeftModelForCausalLM.from_pretrained(final)
+    prompt = tokenizer.apply_chat_template(
+        DIALOGUE[:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = model.generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == DIALOGUE[1]["content"] + TURN_END
+    assert inspect(final).verdict == "healthy"
+
+
+def test_new_markers_are_learned_the_same_with_or_without_repairing_first(tmp_path):
+    source = written(cases.template_markers_not_in_vocabulary().folder, tmp_path / "source")
+    alone = train(source, tmp_path / "alone")
+    after = train(repaired(source, tmp_path / "repaired"), tmp_path / "after")
+    for final in (alone, after):
+        assert_answers_and_stops(final)
+    ours, theirs = (load_file(final / "adapter_model.safetensors") for final in (alone, after))
+    torch.testing.assert_close(ours, theirs)
+    rows = [tensor for name, tensor in ours.items() if "lora_" not in name]
+    assert [len(tensor) for tensor in rows] == [2, 2]  # the markers alone, in embedding and head
+
+
+def test_blank_markers_are_learned_with_a_tied_head(tmp_path):
+    folder = cases.untrained_chat_rows().folder
+    folder.files["config.json"]["tie_word_embeddings"] = True
+    del folder.tensors[HEAD]
+    assert_answers_and_stops(train(written(folder, tmp_path / "source"), tmp_path / "run"))
