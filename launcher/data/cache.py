@@ -5,6 +5,7 @@ from array import array
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import xxhash
 
 from launcher.data.encode import Tokens
 from launcher.errors import LaunchError
-from launcher.files import json_bytes
 
 FORMAT = 1
 SUMMARY, NOTES, TOKENIZER = "summary.json", "notes.txt", "tokenizer.json"
@@ -50,7 +50,7 @@ class Examples:
         starts = arrays["sequence_starts"][first : last + 1]
         return [
             Sequence(arrays["ids"][start:end].copy(), arrays["targets"][start:end].copy())
-            for start, end in zip(starts, starts[1:], strict=False)  # noqa: RUF007
+            for start, end in pairwise(starts)
         ]
 
     def origin(self, index: int) -> str:
@@ -167,9 +167,9 @@ class CacheWriter(ExitStack):
             (self._folder / f"{name}.bin").write_bytes(np.asarray(values, ARRAYS[name]).tobytes())
         self.close()
         sizes = {name: (self._folder / f"{name}.bin").stat().st_size for name in ARRAYS}
-        (self._folder / SUMMARY).write_bytes(
-            json_bytes({"format": FORMAT, **summary, "sizes": sizes})
-        )
+        # Escaped to ASCII, since a file's name need not be valid text.
+        text = json.dumps({"format": FORMAT, **summary, "sizes": sizes}, indent=2)
+        (self._folder / SUMMARY).write_text(text + "\n")
 
     def _used_ids(self) -> list[int]:
         used: set[int] = set()

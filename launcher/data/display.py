@@ -28,7 +28,7 @@ KEPT = {
 }
 LOG_SECONDS = 30
 PREFIX_SAMPLE = 2000  # examples
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counting(items: Iterator[Item], title: str, sources: list[Source]) -> Iterator[Item]:

@@ -6,7 +6,6 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -123,8 +122,8 @@ def _build(
     ):
         notes, ends = _Notes(file), dict[str, int]()
         for side, files in sources.items():
-            rows = reader.rows(files, alone=alone)
-            examples = maker.examples(islice(rows, settings.limit if side == "train" else None))
+            limit = settings.limit if side == "train" else None
+            examples = maker.examples(reader.rows(files, limit, alone=alone))
             _store(counting(examples, f"Preparing {side} data", files), cache, notes, sample_texts)
             if len(cache) == ends.get("train", 0):
                 raise _nothing_usable(files, notes)
@@ -150,7 +149,7 @@ def _store(
         if not example.sequences:
             continue
         # The first rows, then ever sparser ones, so that the sample reaches all through the data.
-        if len(cache) >= len(sample_texts) and len(cache) >= 1.15 ** len(sample_texts):
+        if len(cache) + 1 >= 1.15 ** len(sample_texts):
             sample_texts.append(example.passages[0].text[:4000].replace(BREAK, ""))
         cache.add(example.origin, example.sequences)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.data.columns import Layout, UnknownLayout, find_layout, plain
 from launcher.data.containers import read_rows
-from launcher.data.rows import Row, Source
+from launcher.data.rows import Row, Source, check_text
 from launcher.errors import LaunchError
 
 LOOKAHEAD = 20  # rows whose columns stand for the file's
@@ -19,16 +19,21 @@ class Reader:
         self._mapping_applied = False
         self.files: list[dict[str, Any]] = []  # what was read from each, for the summary
 
-    def rows(self, sources: list[Source], *, alone: bool) -> Iterator[tuple[Row, Layout]]:
+    def rows(
+        self, sources: list[Source], limit: int | None, *, alone: bool
+    ) -> Iterator[tuple[Row, Layout]]:
         """Unless a file is `alone`, `data.columns` may be meant for another."""
         for source in sources:
-            rows = read_rows(source, self._mapping, self._left_out)
+            if limit == 0:
+                return
+            rows = islice(read_rows(source, self._mapping, self._left_out), limit)
             first = list(islice(rows, LOOKAHEAD))
             columns = list({column: None for row in first for column in row.cells})
             mapped = {plain(column) for column in self._mapping.values() if column}
             applies = alone or not mapped or not mapped.isdisjoint(map(plain, columns))
             self._mapping_applied |= applies
             yield from self._laid_out(source, chain(first, rows), columns, applies)
+            limit = limit and limit - self.files[-1]["rows"]
 
     def check_mapping_was_used(self) -> None:
         if not self._mapping_applied:
@@ -46,6 +51,7 @@ class Reader:
             # A table that mixes shapes has every column in every row, and leaves some null.
             names = tuple(name for name, cell in row.cells.items() if cell is not None)
             if names not in layouts:
+                check_text(" ".join(names), row.origin)
                 if len(layouts) > 1000:
                     layouts.clear()
                 layouts[names] = layout = _layout(row, names, columns, mapping)

@@ -4,7 +4,7 @@ import csv
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import TextIO
 
 from launcher.data.columns import Layout, UnknownLayout, find_layout, known_columns
@@ -43,15 +43,18 @@ def _fits(cells: list[str], mapping: Layout) -> bool:
 
 
 def table_rows(name: str, header: Record, records: Iterator[Record]) -> Iterator[Row]:
-    """The rows below a header."""
+    """The rows below a header, less any copies of it that joining files has left."""
     header_line, columns = header
     check_text("".join(columns), f"{name}:{header_line}")
-    columns = [column.strip() for column in columns]
-    # A repeated name gains a space, so that both columns stay and are found to be ambiguous.
-    keys = [column + " " * columns[:at].count(column) for at, column in enumerate(columns)]
+    names = [column.strip() for column in columns]
+    places: dict[str, int] = {}
+    for place, column in enumerate(names):
+        if column:  # a repeated name gains a space, so that it is found to be ambiguous
+            places[column + " " * (column in places)] = place
     for line, cells in records:
-        if line > header_line and [cell.strip("\ufeff ") for cell in cells] != columns:
-            yield Row(f"{name}:{line}", dict(zip_longest(keys, cells[: len(keys)], fillvalue="")))
+        if line > header_line and [cell.strip("\ufeff ") for cell in cells] != names:
+            row = {key: cells[at] if at < len(cells) else "" for key, at in places.items()}
+            yield Row(f"{name}:{line}", row)
 
 
 def delimited_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:

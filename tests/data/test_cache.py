@@ -1,0 +1,153 @@
+"""The cache, the held-out rows and the steps of an epoch."""
+
+from datetime import date
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from launcher.data import data_changes, open_data, sample_with_mask
+from launcher.data.steps import Steps
+from launcher.errors import LaunchError
+from launcher.recipe.schema import DataSettings, TrainSettings
+from launcher.tokenizer import template
+from tests import tiny
+from tests.data.helpers import (
+    decode,
+    exchanges,
+    notes,
+    prepare,
+    prepare_rows,
+    tiny_tokenizer,
+    write_rows,
+)
+
+
+def numbered(numbers):
+    return [{"question": str(number), "answer": "a"} for number in numbers]
+
+
+def numbers_in(examples):
+    return [int(pair[0]) for pair in exchanges(examples)]
+
+
+def stamp(dataset):
+    return (dataset.folder / "ids.bin").stat().st_mtime_ns, dataset.summary["key"]
+
+
+def test_the_same_input_reuses_the_cache(tmp_path):
+    first = prepare_rows(tmp_path, numbered(range(5)))
+    before = stamp(first)
+    assert stamp(prepare_rows(tmp_path, numbered(range(5)), shuffle=False, seed=7)) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": numbered([0, 1, 2, 3, 5])},
+        {"tokenizer": tiny_tokenizer(tiny.TEMPLATE + " ")},
+        {"tokenizer": tiny_tokenizer(words=("new",))},
+        *({"system": "s"}, {"limit": 4}, {"max_length": 99}, {"context": 99}, {"seed": 1}),
+    ],
+)
+def test_any_other_input_makes_it_again(change, tmp_path):
+    settings = {"rows": numbered(range(5)), "eval": 0.2}
+    before = prepare_rows(tmp_path, **settings).summary["key"]
+    assert prepare_rows(tmp_path, **settings | change).summary["key"] != before
+
+
+def test_the_cache_needs_no_source_and_survives_a_failed_rebuild(tmp_path):
+    dataset = prepare_rows(tmp_path, numbered([1, 22]))
+    with pytest.raises(LaunchError):
+        prepare_rows(tmp_path, [{"x": "y"}])
+    (tmp_path / "rows.jsonl").unlink()
+    again = open_data(dataset.folder.rename(tmp_path / "moved"))
+    sequences = [again.train.sequences(index)[0] for index in (0, 1)]
+    assert numbers_in(again.train) == [1, 22]
+    assert again.train.origin(1) == f"{tmp_path}/rows.jsonl:2"
+    assert again.train.token_counts.tolist() == [len(sequence.ids) for sequence in sequences]
+    assert again.train.longest_sequence == len(sequences[1].ids)
+    assert again.used_ids == sorted({*sequences[0].ids, *sequences[1].ids})
+    assert again.sample_texts == [decode(sequence.ids) for sequence in sequences]
+    assert sample_with_mask(again.folder) == [
+        ("<|begin|><|im_start|>user\n1<|im_end|>\n<|im_start|>assistant\n", False),
+        ("a<|im_end|>", True),
+        ("\n", False),
+    ]
+
+
+def test_a_cut_cache_is_refused_and_made_again(tmp_path):
+    folder = prepare_rows(tmp_path, numbered([1])).folder
+    (folder / "ids.bin").write_bytes(b"1234")
+    with pytest.raises(LaunchError, match=r"ids\.bin has changed"):
+        open_data(folder)
+    assert numbers_in(prepare_rows(tmp_path, numbered([1])).train) == [1]
+
+
+def test_a_dated_template_keeps_its_first_day(tmp_path, monkeypatch):
+    tokenizer, days = tiny_tokenizer("{{ strftime_now('%d') }}" + tiny.TEMPLATE), []
+    for day, folder in ((11, tmp_path), (12, tmp_path), (13, tmp_path / "another")):
+        monkeypatch.setattr(template, "date", Mock(today=Mock(return_value=date(2030, 1, day))))
+        days.append(prepare_rows(folder, numbered([1]), tokenizer).sample_texts[0][:2])
+    assert days == ["11", "11", "13"]
+
+
+def test_changed_and_new_files_are_noticed_but_moved_or_deleted_ones_are_not(tmp_path):
+    source = write_rows(tmp_path / "data" / "a.jsonl", numbered([1])).parent
+    folder = prepare(tmp_path, source).folder
+    moved = source.rename(tmp_path / "moved")
+    for path in (source, moved):
+        assert data_changes(DataSettings(path=str(path)), folder) == []
+    write_rows(moved / "a.jsonl", numbered([2]))
+    write_rows(moved / "b.jsonl", numbered([3]))
+    changes = data_changes(DataSettings(path=str(moved)), folder)
+    assert [change.split()[0] for change in changes] == [f"{moved}/a.jsonl", f"{moved}/b.jsonl"]
+
+
+def test_a_share_is_held_out_by_the_seed_with_no_row_on_both_sides(tmp_path):
+    rows, drawn = numbered([*range(80), *range(20)]), []
+    for seed in (0, 1, 0):
+        dataset = prepare_rows(tmp_path, rows, eval=0.2, seed=seed)
+        train, held_out = numbers_in(dataset.train), numbers_in(dataset.eval)
+        assert set(train).isdisjoint(held_out)
+        assert len(train) + len(held_out) == 100
+        assert len(held_out) in (19, 20)
+        drawn.append(held_out)
+    assert drawn[0] == drawn[2] != drawn[1]
+
+
+@pytest.mark.parametrize("share", [0.01, 0.99])
+def test_each_side_gets_at_least_one_row(share, tmp_path):
+    dataset = prepare_rows(tmp_path, numbered([1, 2]), eval=share)
+    assert len(dataset.train) == len(dataset.eval) == 1
+    with pytest.raises(LaunchError, match="leaves no row to train on"):
+        prepare_rows(tmp_path, numbered([1, 1]), eval=share)
+
+
+def test_a_row_of_the_evaluation_file_is_not_trained_on(tmp_path):
+    path = tmp_path / "held.csv"
+    path.write_text("prompt,completion\n2,a\n9,a\n")
+    dataset = prepare_rows(tmp_path, numbered([1, 2, 3, 4]), eval=str(path), limit=3)
+    assert (numbers_in(dataset.train), numbers_in(dataset.eval)) == ([1, 3], [2, 9])
+    assert notes(dataset) == [
+        "rows.jsonl:2: skipped, in the evaluation data: it is only evaluated on"
+    ]
+
+
+def test_each_epoch_holds_every_example_once_in_a_new_order():
+    steps = Steps(10, TrainSettings(global_batch_size=4, epochs=2), shuffle=True)
+    batches = [steps.examples(step) for step in range(1, steps.total + 1)]
+    assert list(map(len, batches)) == [4, 4, 2, 4, 4, 2]
+    first, second = np.concatenate(batches).reshape(2, 10).tolist()
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    # A resumed run depends on this order never changing.
+    assert first == np.random.RandomState([42, 0]).permutation(10).tolist()
+
+
+def test_steps_follow_the_settings():
+    assert Steps(50, TrainSettings(global_batch_size=1, epochs=1.1), True).total == 55
+    assert Steps(3, TrainSettings(epochs=0.01), True).total == 1
+    steps = Steps(3, TrainSettings(global_batch_size=2, max_steps=5), shuffle=False)
+    assert steps.total == 5
+    assert [steps.examples(step).tolist() for step in (4, 5)] == [[2], [0, 1]]
