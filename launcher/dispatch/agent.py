@@ -6,27 +6,10 @@ Runs the stock launcher in this process, around a rendezvous that listens only w
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from importlib.resources import files
 
-from launcher.dispatch import PYTHON
-from launcher.dispatch.placement import Node
 from launcher.dispatch.rendezvous import serve_store
 from launcher.dispatch.signals import die_with_parent
 from launcher.errors import LaunchError
-
-
-def agent_command(launcher: str, node: Node, processes: int, arguments: Sequence[str]) -> list[str]:
-    start = [*PYTHON, "-m", "launcher.dispatch.agent", f"{node.host}:{node.port}"]
-    if launcher == "accelerate":
-        start += ["accelerate", "launch"]
-        start += [f"--config_file={files('launcher') / 'configs' / 'accelerate.yaml'}"]
-        start += [f"--num_machines={node.count}", f"--machine_rank={node.rank}"]
-        start += [f"--num_processes={processes * node.count}"]
-    else:
-        start += ["torchrun", f"--nnodes={node.count}", f"--node-rank={node.rank}"]
-        start += [f"--nproc-per-node={processes}"]
-    return [*start, "-m", "launcher", *arguments]
 
 
 def main() -> None:

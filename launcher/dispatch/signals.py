@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._interrupts = False
+        self._ctrl_c_times: list[float] = []
         numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             numbers.append(signal.SIGHUP)
@@ -23,6 +25,8 @@ class Signals:
 
     def _receive(self, number: int, _frame: object) -> None:
         self.received.append(number)
+        if number == signal.SIGINT:
+            self._ctrl_c_times.append(time.monotonic())
         if self._interrupts and self.urgent:
             self._interrupts = False
             raise KeyboardInterrupt
@@ -34,7 +38,9 @@ class Signals:
 
     @property
     def impatient(self) -> bool:
-        return self.received.count(signal.SIGINT) > 1
+        """Ctrl-C twice. One press may arrive doubled, since wrappers forward it too."""
+        times = self._ctrl_c_times
+        return bool(times) and times[-1] - times[0] > 0.2
 
     @contextmanager
     def interrupting(self) -> Iterator[None]:

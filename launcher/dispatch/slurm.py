@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,9 +40,11 @@ def needs_srun() -> bool:
     return in_allocation() and (allocated_nodes() > 1 or "SLURMD_NODENAME" not in os.environ)
 
 
-def ask(*command: str, directory: Path | None = None) -> str:
+def ask(*command: str, timeout: float | None = None) -> str:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, cwd=directory, check=False)
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=timeout, check=False
+        )
     except FileNotFoundError as error:
         raise LaunchError(
             f"`{command[0]}` was not found. Run this on a machine with Slurm's commands, such as "
@@ -68,13 +71,12 @@ def submit(script: Path) -> str:
 
 
 def job_state(job: str) -> str | None:
-    """PENDING, RUNNING and so on, or None once the job has ended."""
+    """PENDING, RUNNING and so on. None if the job has ended, or Slurm is not at hand to ask."""
     try:
-        state = ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}")
-    except LaunchError as error:
-        if "Invalid job id" in str(error) or isinstance(error.__cause__, FileNotFoundError):
-            return None
-        raise
+        query = ("--noheader", "--states=all", "--format=%T", f"--jobs={job}")
+        state = ask("squeue", *query, timeout=15)
+    except (LaunchError, subprocess.TimeoutExpired):
+        return None
     return state if state and state not in ENDED.split() else None
 
 
@@ -82,7 +84,7 @@ def srun_command(nodes: int, command: Sequence[str]) -> list[str]:
     """One task on each node, with all that the job has there."""
     start = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     # A node that has saved exits with a status of its own, which must not kill one still saving.
-    start += ["--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=120", "--export=ALL", "--quiet"]
+    start += ["--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=30", "--export=ALL", "--quiet"]
     return [*start, "--unbuffered", *command]
 
 
@@ -113,12 +115,11 @@ def run_on_nodes(command: Sequence[str], signals: Signals) -> int:
     return srun.returncode
 
 
-def requeue_if_out_of_time(signals: Signals) -> bool:
+def requeue_if_out_of_time(signals: Signals) -> None:
     """Requeue after the warning, or at the limit itself, but never after `scancel`."""
     job = os.environ["SLURM_JOB_ID"]
-    shown = ask("scontrol", "show", "job", job)
+    shown = ask("scontrol", "show", "job", job).split()
     warned = signal.SIGUSR1 in signals.received and "JobState=RUNNING" in shown
-    if not warned and "Reason=TimeLimit" not in shown:
-        return False
-    ask("scontrol", "requeue", job)
-    return True
+    if "Requeue=1" in shown and (warned or "Reason=TimeLimit" in shown):
+        print(f"Time is up, so job {job} goes back into the queue.", file=sys.stderr)
+        ask("scontrol", "requeue", job)

@@ -12,18 +12,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import IO, Any
 
 import psutil
 
+from launcher.dispatch import PYTHON
 from launcher.dispatch.link import ADDRESS, Outcome, encode, root_cause
+from launcher.dispatch.placement import Node
 from launcher.dispatch.signals import Signals
 
 GRACE = 1.0  # seconds in which the other ranks may report, once one has failed
 PLACEMENT = ("RANK", "WORLD_SIZE")
+
+
+def agent_command(launcher: str, node: Node, processes: int, arguments: Sequence[str]) -> list[str]:
+    start = [*PYTHON, "-m", "launcher.dispatch.agent", f"{node.host}:{node.port}"]
+    if launcher == "accelerate":
+        start += ["accelerate", "launch"]
+        start += [f"--config_file={files('launcher') / 'configs' / 'accelerate.yaml'}"]
+        start += [f"--num_machines={node.count}", f"--machine_rank={node.rank}"]
+        start += [f"--num_processes={processes * node.count}"]
+    else:
+        start += ["torchrun", f"--nnodes={node.count}", f"--node-rank={node.rank}"]
+        start += [f"--nproc-per-node={processes}"]
+    return [*start, "-m", "launcher", *arguments]
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.data import Dataset, open_data, prepare_data, show_summary
 from launcher.dispatch import job, placement, slurm
-from launcher.dispatch.agent import agent_command
 from launcher.dispatch.placement import Node
+from launcher.dispatch.workers import agent_command
 from launcher.pipeline.changes import PREPARED_FROM, file_changes, setting_changes
 from launcher.pipeline.fit import plan_as_stated, plan_for_job
 from launcher.pipeline.launch import node_command

@@ -7,11 +7,10 @@ import os
 import sys
 
 from launcher.dispatch import PYTHON, job, placement, slurm
-from launcher.dispatch.agent import agent_command
 from launcher.dispatch.link import Outcome
 from launcher.dispatch.placement import Node
 from launcher.dispatch.signals import Signals
-from launcher.dispatch.workers import Workers, start_workers
+from launcher.dispatch.workers import Workers, agent_command, start_workers
 from launcher.errors import RESUMABLE
 from launcher.files import write_whole
 from launcher.pipeline import ending
@@ -49,7 +48,7 @@ def launch(request: Request) -> int:
 
 
 def node_command(request: Request) -> list[str]:
-    return [*PYTHON, "-m", "launcher", *request.arguments, *["--overwrite"] * request.overwrite]
+    return [*PYTHON, "-m", "launcher", *request.arguments]
 
 
 def _run_node(request: Request, signals: Signals) -> int:
@@ -105,7 +104,14 @@ def _supervise(workers: Workers, request: Request, node: Node, signals: Signals)
 
 
 def _run_across_allocation(request: Request, signals: Signals) -> int:
-    """Start one launch on each node. That of the first prepares and owns the run."""
+    """Prepare here, then start one launch on each node. That of the first takes over the run."""
+    if not slurm.is_submitted_job():
+        from launcher.pipeline.prepare import prepare
+
+        with signals.interrupting(), owning(request.run):
+            if not prepare(request, check_fit=lambda _: None):  # only the nodes can tell
+                return ending.say_finished_already(request.run)
+            record_end(request.run, "queued")
     before = read_state(request.run)
     status = slurm.run_on_nodes(node_command(request), signals)
     state = read_state(request.run)

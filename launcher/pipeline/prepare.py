@@ -22,9 +22,10 @@ from launcher.report.trackers import check_trackers
 from launcher.run.adapters import mend_adapters
 from launcher.run.checkpoints import discard, explain_write_errors, prove_can_save, saved_steps
 from launcher.run.folder import RunFolder
-from launcher.run.state import State, read_state, update_state
+from launcher.run.state import State, read_state, record_end, update_state
 
 Check = Callable[[RunFolder], object]
+UNSTARTED = ("preparing", "queued")
 
 
 def prepare(request: Request, check_fit: Check) -> bool:
@@ -32,8 +33,20 @@ def prepare(request: Request, check_fit: Check) -> bool:
 
     `check_fit` is given a folder with the base and data, and raises if they cannot be trained.
     """
+    run = request.run
+    if not request.looks_finished:
+        _refuse_if_queued(run)
+    try:
+        return _prepare(request, check_fit)
+    except LaunchError as error:
+        # Refusing a launch leaves the run as it was, unless nobody is there to see the refusal.
+        if slurm.is_submitted_job() or (read_state(run) or State()).phase in UNSTARTED:
+            record_end(run, "failed", str(error))
+        raise
+
+
+def _prepare(request: Request, check_fit: Check) -> bool:
     recipe, run = request.recipe, request.run
-    _refuse_if_queued(run)
     check_trackers(recipe.report)
     with explain_write_errors(run):
         before = load_recipe(run.recipe) if run.recipe.exists() and not request.overwrite else None

@@ -70,6 +70,8 @@ def _phase(run: RunFolder, state: State) -> str:
         return "finished"
     if is_owned(run):
         return "running"
+    if state.phase == "failed":
+        return "failed"
     if state.job and (queued := slurm.job_state(state.job)):
         return "queued" if queued in WAITING else "running"
-    return "failed" if state.phase == "failed" else "stopped"  # also if it was killed outright
+    return "stopped"  # also if it was killed outright

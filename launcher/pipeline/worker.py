@@ -78,9 +78,12 @@ def work_for_another_launcher(request: Request) -> int:
             write_report(run)
     if outcome.failed:
         _tell_torchrun(outcome.text)
-    elif not first:
-        return 0  # any other status would have torchrun end rank 0 and blame this rank
-    return ending.conclude(run, outcome)
+        return ending.conclude(run, outcome)
+    from torch.distributed import destroy_process_group
+
+    destroy_process_group()
+    # If another rank exited as resumable, torchrun would end rank 0 and blame that rank.
+    return ending.conclude(run, outcome) if first else 0
 
 
 def _prepare(request: Request) -> bool:
