@@ -11,11 +11,12 @@ from launcher.preflight.source import Source
 from launcher.preflight.vocabulary import LAYOUT, MERGES, MODEL, VOCAB, Vocabulary
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import merges_file, merges_of
-from launcher.tokenizer.layout import added_token, build, is_byte_level, vocabulary
+from launcher.tokenizer.layout import added_token, build, is_byte_level, new_layout, vocabulary
 
 SETTINGS = "tokenizer_config.json"
 NAMES_MAP = "special_tokens_map.json"
 ADDED = "added_tokens.json"
+PROCESSOR = "post_processor"
 WIDEST_GAP = 2**16
 
 
@@ -37,23 +38,30 @@ class Draft:
         self.ids = vocabulary(self.layout)
         self.added = {token["content"]: token for token in self.layout["added_tokens"]}
         self.end = max(self.ids.values()) + 1
-        self._built: tuple[str, tokenizers.Tokenizer] | None = None
+        self._built: tuple[Json, tokenizers.Tokenizer] | None = None
         self._stored = self._signature() if self.vocabulary.origin == LAYOUT else None
 
-    def _signature(self) -> str:
+    def _signature(self) -> Json:
         """What an edit can change. It is far cheaper to compare than the whole vocabulary."""
         model = self.layout["model"]
         sizes = {key: len(v) if isinstance(v, dict | list) else v for key, v in model.items()}
-        return json.dumps(self.layout | {"model": sizes})
+        return {part: json.dumps(v) for part, v in (self.layout | {"model": sizes}).items()}
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
-        if self._built is None or self._built[0] != self._signature():
-            try:
-                self._built = self._signature(), build(self.layout)
-            except ValueError as error:
-                message = f"It cannot be made into a tokenizer: {error}. Download it again."
-                raise Refused(Check.DAMAGED_VOCABULARY, self.vocabulary.origin, message) from error
+        """The layout as a working tokenizer. A build is slow, so it is kept while it is right."""
+        now = self._signature()
+        try:
+            if self._built is None or self._built[0] | {PROCESSOR: ""} != now | {PROCESSOR: ""}:
+                self._built = now, build(self.layout)
+            elif self._built[0] != now:
+                bare = new_layout({"type": "BPE", "vocab": {}, "merges": []})
+                bare[PROCESSOR] = self.layout[PROCESSOR]
+                self._built[1].post_processor = build(bare).post_processor
+                self._built = now, self._built[1]
+        except ValueError as error:
+            message = f"It cannot be made into a tokenizer: {error}. Download it again."
+            raise Refused(Check.DAMAGED_VOCABULARY, self.vocabulary.origin, message) from error
         return self._built[1]
 
     def text_of(self, id_: object) -> str | None:

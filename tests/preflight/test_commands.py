@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, default_data_collator
 
 from launcher.preflight.callback import SaveTokenizer
 from launcher.preflight.findings import reference
@@ -65,6 +65,7 @@ def test_the_callback_gives_every_checkpoint_the_whole_tokenizer(tmp_path):
         ),
         train_dataset=[{"input_ids": [1, 5, 2], "labels": [1, 5, 2]}] * 16,
         processing_class=stock_tokenizer(base),
+        data_collator=default_data_collator,
         callbacks=[SaveTokenizer(tokenizer)],
     )
     shutil.rmtree(base)

@@ -11,9 +11,16 @@ from safetensors.torch import load_file
 from launcher.preflight import inspect
 from tests.preflight import cases
 from tests.preflight.helpers import repaired, stock_tokenizer, written
-from tests.preflight.vocabularies import DIALOGUE, HEAD, TURN_END
+from tests.preflight.vocabularies import DIALOGUE, EMBEDDING, HEAD, TURN_END
 
-TRAINING = ["train.max_steps=60", "train.global_batch_size=2", "train.learning_rate=5e-3"]
+TRAINING = ["train.max_steps=80", "train.global_batch_size=2", "train.learning_rate=1e-2"]
+
+
+def base_model(folder, path):
+    """With tables as small as at initialisation, the frozen rows could never win a logit."""
+    for name in folder.tensors.keys() & {EMBEDDING, HEAD}:
+        folder.tensors[name] *= 25
+    return written(folder, path)
 
 
 def train(model, run):
@@ -39,7 +46,7 @@ def assert_answers_and_stops(final):
 
 
 def test_new_markers_are_learned_the_same_with_or_without_repairing_first(tmp_path):
-    source = written(cases.template_markers_not_in_vocabulary().folder, tmp_path / "source")
+    source = base_model(cases.template_markers_not_in_vocabulary().folder, tmp_path / "source")
     alone = train(source, tmp_path / "alone")
     after = train(repaired(source, tmp_path / "repaired"), tmp_path / "after")
     for final in (alone, after):
@@ -54,4 +61,4 @@ def test_blank_markers_are_learned_with_a_tied_head(tmp_path):
     folder = cases.untrained_chat_rows().folder
     folder.files["config.json"]["tie_word_embeddings"] = True
     del folder.tensors[HEAD]
-    assert_answers_and_stops(train(written(folder, tmp_path / "source"), tmp_path / "run"))
+    assert_answers_and_stops(train(base_model(folder, tmp_path / "source"), tmp_path / "run"))
