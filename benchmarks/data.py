@@ -10,7 +10,7 @@ are outside the timings of both tools; reading the file and writing the result a
 import argparse
 import json
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -51,7 +51,8 @@ def ours(path, files, folder):
     start = time.perf_counter()
     dataset = prepare_data(settings, tokenizer, context_length=CONTEXT, seed=0, folder=folder)
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # getrusage would count the peak of the process that started this one.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return seconds, int(dataset.train.token_counts.sum()), peak
 
 

@@ -83,9 +83,16 @@ def _exchange(parts: dict[str, Any]) -> list[Message]:
         pieces = as_text(parts["prompt"], "prompt"), as_text(parts.get("input"), "input")
         turns.append({"role": "user", "content": "\n\n".join(filter(str.strip, pieces))})
     if _are_messages(parts["response"]):
-        return turns + [_message(item) for item in parts["response"]]
+        completion = [_message(item) for item in parts["response"]]
+        # Preference data often repeats the prompt at the start of the chosen conversation.
+        repeats = _said(completion[: len(turns)]) == _said(turns)
+        return turns + completion[len(turns) * repeats :]
     reasoning = as_text(parts.get("reasoning"), "reasoning")
     return [*turns, _answer(as_text(parts["response"], "answer"), reasoning)]
+
+
+def _said(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"]) for message in messages]
 
 
 def _are_messages(value: Any) -> bool:

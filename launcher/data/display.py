@@ -53,7 +53,7 @@ def show_summary(dataset: Dataset, out: Console = console) -> None:
     tokens = int(train.token_counts.sum())
     held_out = f", {len(dataset.eval):,} held out" if dataset.eval else ""
     out.print(
-        f"Data: {len(train):,} examples{held_out}; {tokens:,} tokens, of which "
+        f"Data: {_counted(len(train), 'example')}{held_out}; {tokens:,} tokens, of which "
         f"{summary['target_tokens']:,} are targets; longest {train.longest_sequence:,}, "
         f"limit {summary['max_length']:,}"
     )
@@ -77,13 +77,17 @@ def show_notes(dataset: Dataset, out: Console) -> None:
             out.out(_printable(line), end="")
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _file_line(file: dict) -> str:
     columns = ", ".join(
         part if part == column else f"{column} as {part}"
         for part, column in file["columns"].items()
     )
     ignored = f"; ignored {', '.join(file['ignored'])}" if file["ignored"] else ""
-    return f"{file['name']}: {file['rows']:,} rows" + (
+    return f"{file['name']}: {_counted(file['rows'], 'row')}" + (
         f"; read {columns}{ignored}" if columns else ""
     )
 

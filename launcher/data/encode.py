@@ -56,8 +56,11 @@ class Encoder:
         return LiteralTokenizer(self._tokenizer, self._markers)
 
     def encode(self, passages: Sequence[Passage]) -> list[Tokens]:
-        cut = [self._cut.split(passage.text) for passage in passages]
-        distinct = list({piece: None for pieces in cut for piece in pieces})
+        distinct: dict[str, str] = {}  # each piece is held once, however many passages have it
+        cut = [
+            [distinct.setdefault(piece, piece) for piece in self._cut.split(passage.text)]
+            for passage in passages
+        ]
         usual = [piece for piece in distinct if BREAK not in piece]
         encodings = self._backend.encode_batch(usual, add_special_tokens=False)
         known = {

@@ -133,7 +133,7 @@ def _of_width(records: Iterator[Record], header: list[str], name: str) -> Iterat
     for line, cells in records:
         if len(cells) < width or any(map(str.strip, cells[len(header) :])):
             raise LaunchError(
-                f"{name}:{line}: this row has {len(cells)} cells, but the header has {width} "
-                f"({', '.join(header)[:200]}). {QUOTING}"
+                f"{name}:{line}: the header has {width} cells, but this row has {len(cells)} "
+                f"(it starts {cells[0][:40]!r}). {QUOTING}"
             )
         yield line, cells

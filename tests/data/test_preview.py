@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from launcher.cli import app
 from launcher.data import display
 from launcher.errors import LaunchError
+from launcher.tokenizer.template import bundled_template
 from tests import tiny
 from tests.data.helpers import NAMED, answers, decode, prepare, prepare_rows, stock, write_rows
 from tests.data.helpers import tiny_tokenizer as with_template
@@ -94,3 +95,18 @@ def test_public_data_trains_on_its_answers(name, tmp_path):
     expected = [[row.get("output", row.get("answer")) + "<|im_end|>"] for row in rows][:200]
     examples = prepare(tmp_path, path, with_template(stock("smollm2")), limit=200).train
     assert [answers(examples, index) for index in range(len(examples))] == expected
+
+
+@pytest.mark.skipif(not tiny.SHARED.exists(), reason="needs the shared data")
+@pytest.mark.parametrize(
+    "template", [bundled_template("chatml"), stock("qwen2_5")], ids=["chatml", "qwen"]
+)
+def test_public_tool_calls_need_a_template_that_carries_them(template, tmp_path):
+    path = tiny.SHARED / "data" / "glaive_toolcall_en_demo.json"
+    with pytest.raises(LaunchError, match="drops tool calls"):
+        prepare(tmp_path, path, with_template(stock("smollm2")))
+    examples = prepare(tmp_path, path, with_template(template), context=10**5, limit=50).train
+    forms = {"gpt": "{}<|im_end|>", "function_call": "<tool_call>\n{}\n</tool_call><|im_end|>"}
+    for index, row in enumerate(json.loads(path.read_text())[:50]):
+        turns = [turn for turn in row["conversations"] if turn["from"] in forms]
+        assert answers(examples, index) == [forms[t["from"]].format(t["value"]) for t in turns]

@@ -39,6 +39,7 @@ SHAPES = [
         {"instruction": "q", "output": "a", "system": "s", "history": [["h", "g"]]},
         ("s", "h", "g", "q", "a"),
     ),
+    ({"prompt": "q", "completion": [user("q"), assistant("a")]}, ("q", "a")),
     ({"input": "q", "output": "a"}, ("q", "a")),
     ({"prompt": "q", "completion": "a"}, ("q", "a")),
     ({"System Prompt": "s", " Questions": "q", "ANSWER": "a"}, ("s", "q", "a")),

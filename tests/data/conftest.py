@@ -1,0 +1,9 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """These tests publish a thousand caches, and none cuts the power."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
