@@ -6,7 +6,7 @@ MAX_ROW = 2**24  # characters
 MAX_MESSAGES = 5000
 MAX_NESTING = 100
 MAX_EXPANSION = 500  # times the compressed size
-FREE_EXPANSION = 2**26  # bytes that any file may expand to
+FREE_EXPANSION = 2**24  # bytes that any file may expand to
 
 
 def row_too_long(origin: str) -> LaunchError:
