@@ -102,7 +102,11 @@ def _render(draft: Draft, template: str, file: str = TEMPLATE) -> tuple[str, str
     for opening in ([], [{"role": "system", "content": "Be brief."}]):
         try:
             prompt = compiled.render(opening + DIALOGUE[:1], add_generation_prompt=True)
-            return compiled.render(opening + DIALOGUE), prompt
+            whole = compiled.render(opening + DIALOGUE)
+            (prompt + whole).encode()
+            return whole, prompt
+        except UnicodeError as error:
+            raise _broken(file, "It prints half of a surrogate pair, which is not text.") from error
         except TemplateOverLimit as error:
             raise _broken(file, f"{str(error).capitalize()}.") from error
         except TemplateRejected:

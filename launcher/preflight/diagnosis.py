@@ -1,6 +1,7 @@
 """Running every check on a model, without writing anything."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -19,11 +20,12 @@ from launcher.preflight.generation import GENERATION, check_generation
 from launcher.preflight.hub import Location, locate
 from launcher.preflight.record import Record
 from launcher.preflight.rows import RowPlan, check_fit, check_rows
-from launcher.preflight.source import Source, is_id
+from launcher.preflight.source import FETCH_AGAIN, Source, is_id
 from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
-from launcher.preflight.vocabulary import FILES
+from launcher.preflight.vocabulary import FILES, LAYOUT
 from launcher.preflight.weights import ENTRIES, TensorInfo, list_tensors
 from launcher.tokenizer import Tokenizer
+from launcher.tokenizer.layout import TokenizerError
 
 if TYPE_CHECKING:
     from launcher.recipe.schema import TokenizerSettings
@@ -66,10 +68,7 @@ class Diagnosis:
     def raise_if_refused(self) -> None:
         for finding in self.findings:
             if finding.severity == "refuse":
-                file = (
-                    finding.file if finding.file == self.model else f"{self.model}: {finding.file}"
-                )
-                raise Refused(finding.check, file, finding.message)
+                raise _naming(self.model, finding)
 
     @property
     def repair(self) -> Repair:
@@ -119,18 +118,17 @@ def inspect(
     """
     findings = Findings()
     try:
-        location = locate(str(model))
-        source = Source.of(location.folder)
-        if adapter.ADAPTER_CONFIG in source and CONFIG not in source:
-            repair = _inspect_adapter(location, source, findings, training=settings is not None)
-        else:
-            config = read_config(source, findings)
-            check_names(
-                config, findings, training=settings is not None, trust_code=trust_remote_code
-            )
-            files = tokenizer_source(source, settings.path if settings else None)
-            draft = check_tokenizer(files, config, findings, settings)
-            repair = _inspect_model(location, source, config, draft, download_weights)
+        with _as_refusals(str(model)):
+            location = locate(str(model))
+            source, training = Source.of(location.folder), settings is not None
+            if adapter.ADAPTER_CONFIG in source and CONFIG not in source:
+                repair = _inspect_adapter(location, source, findings, training)
+            else:
+                config = read_config(source, findings)
+                check_names(config, findings, training=training, trust_code=trust_remote_code)
+                files = tokenizer_source(source, settings.path if settings else None)
+                draft = check_tokenizer(files, config, findings, settings)
+                repair = _inspect_model(location, source, config, draft, download_weights)
     except Refused as refusal:
         return Diagnosis(str(model), (*findings, refusal.finding))
     return Diagnosis(str(model), tuple(findings), repair)
@@ -139,12 +137,29 @@ def inspect(
 def inspect_tokenizer(path: str | Path) -> Tokenizer:
     """The repaired tokenizer of a folder, a Hub id or one vocabulary file. No model is needed."""
     try:
-        source = tokenizer_source(Source({}), str(path))
-        config = source.settings(CONFIG, Findings())
-        return check_tokenizer(source, config, Findings(), None).finish()
+        with _as_refusals(str(path)):
+            source = tokenizer_source(Source({}), str(path))
+            config = source.settings(CONFIG, Findings())
+            return check_tokenizer(source, config, Findings(), None).finish()
     except Refused as refusal:
-        Diagnosis(str(path), (refusal.finding,)).raise_if_refused()
-        raise
+        raise _naming(str(path), refusal.finding) from None
+
+
+def _naming(model: str, finding: Finding) -> Refused:
+    file = finding.file if finding.file == model else f"{model}: {finding.file}"
+    return Refused(finding.check, file, finding.message)
+
+
+@contextmanager
+def _as_refusals(model: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"It cannot be read: {error.strerror}."
+        raise Refused(Check.MODEL_UNAVAILABLE, str(error.filename or model), message) from error
+    except TokenizerError as error:
+        message = f"It fails on some text: {error}. {FETCH_AGAIN}"
+        raise Refused(Check.DAMAGED_VOCABULARY, LAYOUT, message) from error
 
 
 def _inspect_model(

@@ -28,7 +28,7 @@ def report(folder: str, texts: list[str], as_stored: bool) -> dict[str, Any]:
         found |= {
             key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
         }
-        found |= {"size": len(tokenizer), "wrapping": tokenizer.encode("")}
+        found |= {"size": len(tokenizer), "wrapping": tokenizer.encode("", verbose=False)}
         if Path(folder, file := "generation_config.json").exists():
             GenerationConfig.from_pretrained(folder).validate(strict=True)
     except Exception as error:  # noqa: BLE001  Whatever the library raises is the finding.

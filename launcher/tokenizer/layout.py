@@ -1,8 +1,10 @@
 """The contents of a tokenizer.json as plain values, which can be edited before it is built."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -20,15 +22,25 @@ def added_token(text: str, id_: int, special: bool = True) -> Json:
     return {"id": id_, "content": text, **dict.fromkeys(MATCHING_FLAGS, False), "special": special}
 
 
+class TokenizerError(ValueError):
+    """The tokenizers library could not build a tokenizer, or encode with it."""
+
+
 @contextmanager
 def library_errors() -> Iterator[None]:
-    """Raise ValueError for what `tokenizers` raises: a bare Exception, or a Rust panic."""
+    """Raise TokenizerError for what `tokenizers` raises: a bare Exception, or a Rust panic."""
+    standard_error = os.dup(2)
     try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)  # a panic prints its own backtrace
         yield
     except BaseException as error:
         if type(error) is Exception or type(error).__name__ == "PanicException":
-            raise ValueError(str(error)) from error
+            raise TokenizerError(str(error)) from error
         raise
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
 
 
 def build(layout: Json) -> tokenizers.Tokenizer:

@@ -11,15 +11,16 @@ from safetensors.torch import load_file
 from launcher.preflight import inspect
 from tests.preflight import cases
 from tests.preflight.helpers import repaired, stock_tokenizer, written
-from tests.preflight.vocabularies import DIALOGUE, EMBEDDING, HEAD, TURN_END
+from tests.preflight.vocabularies import EMBEDDING, HEAD, TURN_END
 
-TRAINING = ["train.max_steps=80", "train.global_batch_size=2", "train.learning_rate=1e-2"]
+DIALOGUE = [{"role": "user", "content": "where?"}, {"role": "assistant", "content": "the river"}]
+TRAINING = ["train.max_steps=60", "train.global_batch_size=2", "train.learning_rate=1e-2"]
 
 
 def base_model(folder, path):
     """With tables as small as at initialisation, the frozen rows could never win a logit."""
     for name in folder.tensors.keys() & {EMBEDDING, HEAD}:
-        folder.tensors[name] *= 25
+        folder.tensors[name] *= 10
     return written(folder, path)
 
 

@@ -82,7 +82,7 @@ def mutated(name, content, rng):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_mutated_files_give_a_verdict(kind, tmp_path):
+def test_mutated_files_give_a_verdict(kind, tmp_path, capfd):
     source, out = tmp_path / "model", tmp_path / "out"
     SOURCES[kind](source)
     for path in sorted(path for path in source.iterdir() if path.is_file()):
@@ -99,6 +99,7 @@ def test_mutated_files_give_a_verdict(kind, tmp_path):
                 assert inspect(out).verdict == "healthy", path.read_bytes()[:3000]
                 shutil.rmtree(out)
         path.write_bytes(content)
+    assert "panicked" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("kind", SOURCES)
