@@ -30,6 +30,7 @@ class Draft:
     new_ids: set[int] = field(default_factory=set)  # tokens that the source did not have
     needed_ids: set[int] = field(default_factory=set)  # tokens that the model must be able to learn
     marker_ids: set[int] = field(default_factory=set)  # tokens that a chat template prints
+    chosen_ids: set[int] = field(default_factory=set)  # tokens that the recipe gives a new use
     turn_end_ids: list[int] = field(default_factory=list)
     overruled: bool = False  # whether AutoTokenizer ignores the class that we declare
 

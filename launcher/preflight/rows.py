@@ -98,17 +98,22 @@ class RowPlan:
         others = [*added[-SAMPLE // 2 :], *range(draft.end, self.stored)[-16:]]
         suspects = sorted(set(unseen).intersection(added) - untrained)[:SAMPLE]
         copied = set().union(*(t.copied(suspects, others) for t in matrices.values() if suspects))
-        to_train = (untrained | copied).intersection(ids) - self.to_train
-        for rows, message in (
-            (to_train - copied, "have no trained rows"),
-            (to_train & copied, "have rows that are copies of other tokens'"),
+        doubtful = (copied | draft.chosen_ids) - untrained
+        to_train = (untrained | doubtful).intersection(ids) - self.to_train
+        for rows, report, message in (
+            (to_train - doubtful, draft.findings.repair, "Needed tokens have no trained rows"),
+            (
+                to_train & doubtful,
+                draft.findings.note,
+                "Rows that may be untrained will be trained",
+            ),
         ):
             if rows:
                 names = ", ".join(repr(draft.text_of(row)) for row in sorted(rows)[:5])
+                more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
                 file = next(iter(self.tables.values())).tensor.file.name
-                message = f"{len(rows)} needed tokens {message}: {names}."
-                report = draft.findings.note if rows <= copied else draft.findings.repair
-                report(Check.UNTRAINED_ROWS, file, message, None, {"train": sorted(rows)})
+                change = {"train": sorted(rows)}
+                report(Check.UNTRAINED_ROWS, file, f"{message}: {names}{more}.", None, change)
         fresh = {name: rows | blank.get(name, set()) for name, rows in self.fresh.items()}
         return replace(self, fresh=fresh, untrained=untrained, to_train=self.to_train | to_train)
 
@@ -147,7 +152,7 @@ def check_rows(
         message = "vocab_size is not the number of rows in the embedding."
         draft.findings.repair(Check.VOCABULARY_SIZE, CONFIG, message, declared, stored)
     if count > stored:
-        message = f"{count - stored} tokens have no row, from {draft.text_of(stored)!r} on."
+        message = f"From {draft.text_of(stored)!r} on, the tokens have no rows."
         draft.findings.repair(Check.VOCABULARY_SIZE, entry, message, stored, count)
     if declared not in (None, count):
         text_config(config)["vocab_size"] = count

@@ -88,8 +88,10 @@ def check_tokenizer(
     own = check_own_template(draft, replaced=bool(recipe and recipe.chat_template != "auto"))
     check_pad_token(draft)
     if recipe:
+        in_use = {*draft.needed_ids, draft.id_of("bos_token")}
         _add_tokens(draft, recipe.add_tokens)
         choose_template(draft, own, recipe.chat_template)
+        draft.chosen_ids = {id_ for id_ in draft.needed_ids if id_ not in in_use}
         check_pad_token(draft)
     return draft
 

@@ -56,9 +56,6 @@ def case(builder: Callable[[], Case]) -> Callable[[], Case]:
     return builder
 
 
-# Healthy cases
-
-
 @case
 def healthy_sentencepiece() -> Case:
     """Nothing is wrong. Checkpoints keep tokenizer.model, even if this folder is deleted."""
@@ -105,9 +102,6 @@ def healthy_tied_and_sharded() -> Case:
     del folder.tensors[HEAD]
     folder.split_weights()
     return Case("damaged-weights", "healthy", folder)
-
-
-# Repairable cases
 
 
 @case
@@ -309,9 +303,6 @@ def pointer_model_with_sound_json() -> Case:
     folder.files["tokenizer.model"] = lfs_pointer(folder.files["tokenizer.model"])
     folder.truth.vocabulary_files = ["tokenizer.json"]
     return Case("damaged-vocabulary", "repair", folder)
-
-
-# Cases to refuse
 
 
 @case

@@ -19,7 +19,8 @@ TOKEN = "hf_not_a_real_token"
 INSPECT = """
 import json, sys
 from launcher.preflight import inspect
-print(json.dumps({m: inspect(m, download_weights="small" not in m).to_json() for m in sys.argv[1:]}))
+found = {m: inspect(m, download_weights="small" not in m).to_json() for m in sys.argv[1:]}
+print(json.dumps(found))
 """
 
 

@@ -14,13 +14,13 @@ from tests.preflight.helpers import repaired, stock_tokenizer, written
 from tests.preflight.vocabularies import EMBEDDING, HEAD, TURN_END
 
 DIALOGUE = [{"role": "user", "content": "where?"}, {"role": "assistant", "content": "the river"}]
-TRAINING = ["train.max_steps=60", "train.global_batch_size=2", "train.learning_rate=1e-2"]
+TRAINING = ["train.max_steps=400", "train.global_batch_size=1", "train.learning_rate=2e-3"]
 
 
 def base_model(folder, path):
     """With tables as small as at initialisation, the frozen rows could never win a logit."""
     for name in folder.tensors.keys() & {EMBEDDING, HEAD}:
-        folder.tensors[name] *= 10
+        folder.tensors[name] *= 20
     return written(folder, path)
 
 

@@ -134,6 +134,17 @@ def test_a_blank_row_is_initialised_once_the_data_uses_it(tmp_path):
     assert stock_model(out).get_output_embeddings().weight[spare].any()
 
 
+def test_markers_that_the_model_has_but_never_used_are_trained(tmp_path):
+    folder = folders.chat_folder()
+    own = repaired(written(folder, tmp_path / "chat"), tmp_path / "own", CHATML)
+    folder.set_tokenizer(chat_template=None)
+    new = repaired(written(folder, tmp_path / "base"), tmp_path / "new", CHATML)
+    assert rows_to_train(own) == []
+    assert rows_to_train(new) == [
+        folder.truth.token_ids[f"<|im_{end}|>"] for end in ("start", "end")
+    ]
+
+
 def test_markers_with_copied_rows_are_trained_but_not_changed(tmp_path):
     folder = folders.chat_folder()
     folder.tensors[HEAD][-3:] = folder.tensors[HEAD].mean(0)
