@@ -56,7 +56,9 @@ for command in (
     *(run.run, init.init, preflight.check, preflight.repair, preview.preview),
     *(run.plan, run.status, export.chat, export.export),
 ):
-    app.command()(command)
+    # `--train.epochs 2` goes on to the recipe's loader, which says how to write an override.
+    lenient = command in (run.run, run.plan)
+    app.command(context_settings={"ignore_unknown_options": lenient})(command)
 app.command(
     hidden=True,
     add_help_option=False,

@@ -44,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
     add("--lr", type=float, default=5e-6, help="(5e-6)")
     add("--max_epochs", type=float, default=3, help="(3)")
     add("--max_datasets_size", type=positive, help="use only the first N rows")
-    add("--max_len", type=positive, default=512, help="the most tokens in an example (512)")
+    add("--max_len", type=positive, help="the most tokens in an example (the model's context)")
     add("--lora_rank", type=int, default=0, help="0, the default, trains every weight")
     add("--log_interval", type=positive, default=100, help="steps between lines in a log (100)")
     add("--grad_checkpoint", action="store_true", help="recompute every layer")

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from launcher.dispatch.rendezvous import serve_store
+from launcher.dispatch.rendezvous import is_loopback, keep_on_loopback, serve_store
 from launcher.dispatch.signals import die_with_parent
 from launcher.errors import LaunchError
 
@@ -19,6 +19,8 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it would kill torchrun and not the workers
     _, endpoint, *sys.argv = sys.argv
     host, _, port = endpoint.rpartition(":")
+    if is_loopback(host):
+        keep_on_loopback()
     if {"--node-rank=0", "--machine_rank=0"} & set(sys.argv):
         try:
             store = serve_store(host, int(port))

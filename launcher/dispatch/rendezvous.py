@@ -58,7 +58,8 @@ class Meeting:
             raise LaunchError("RANK is set, so MASTER_ADDR and MASTER_PORT must be set too.")
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self.key = f"launch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        if is_loopback(host):
+        # torchrun may give node 0 of several a loopback address that the others do not use.
+        if is_loopback(host) and os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
             keep_on_loopback()
         if os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             self.store = serve_store(host, port)

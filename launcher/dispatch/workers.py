@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -78,19 +78,25 @@ class Workers:
     outcomes: list[Outcome] = field(default_factory=list)
     begun: bool = False
 
-    def supervise(self, orders: dict[str, Any], signals: Signals) -> Outcome:
-        """Give the orders, pass on a request to stop, and wait for the end."""
-        told_to_stop: set[socket.socket] = set()
+    def supervise(
+        self, orders: dict[str, Any], signals: Signals, elsewhere: Callable[[], list[Outcome]]
+    ) -> Outcome:
+        """Give the orders, pass on a request to stop, and wait for the end.
+
+        `elsewhere` gives other nodes' failures, on which NCCL would wait and not raise.
+        """
+        next_look = 0.0
+        told_to_stop = False
         while not self._over():
             if signals.impatient or (signals.urgent and not self.begun):
                 return Outcome("stopped")
-            if signals.received:
-                if self.begun and not told_to_stop:
-                    _say("Saving after this step. Ctrl-C twice stops without saving.")
-                for line in self.unread.keys() - told_to_stop if self.begun else []:
-                    told_to_stop.add(line)
-                    with suppress(OSError):
-                        line.sendall(b".")
+            if signals.received and self.begun and not told_to_stop:
+                told_to_stop = True
+                self._ask_to_stop(signals)
+            if self.begun and time.monotonic() > next_look:
+                next_look = time.monotonic() + 1
+                if failures := elsewhere():
+                    return root_cause(failures)
             ready = select.select([self.listener, *self.unread], [], [], 0.05)[0]
             if not ready and self.agent.poll() is not None:
                 self.outcomes.append(Outcome("killed"))
@@ -102,6 +108,14 @@ class Workers:
                     self._read(line)
         outcome = root_cause(self.outcomes)
         return self._explain_death() if outcome.kind == "killed" else outcome
+
+    def _ask_to_stop(self, signals: Signals) -> None:
+        for line in self.unread:  # one rank is enough, since they agree
+            with suppress(OSError):
+                line.sendall(b".")
+        again = " Ctrl-C again stops without saving." * (signal.SIGINT in signals.received)
+        with suppress(OSError):  # after SIGHUP the terminal is gone
+            print(f"Saving after this step.{again}", file=sys.stderr)
 
     def _over(self) -> bool:
         failures = [outcome.time for outcome in self.outcomes if outcome.failed]
@@ -173,8 +187,3 @@ class Workers:
             with suppress(psutil.Error):
                 while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.01)
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # after SIGHUP the terminal is gone, and the save must still happen
-        print(text, file=sys.stderr)

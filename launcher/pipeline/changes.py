@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from glob import glob
+from glob import glob, has_magic
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ KEYWORDS = ("auto", "alpaca", "chatml")
 
 
 def flat(recipe: Recipe) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         inner = value.items() if isinstance(value, dict) else [("", value)]
         settings |= {f"{name}.{key}".rstrip("."): setting for key, setting in inner}
@@ -61,7 +61,7 @@ def setting_changes(before: Recipe, recipe: Recipe, run: RunFolder) -> dict[str,
         key: f"{key}: {_shown(old[key])} -> {_shown(new[key])}"
         for key in new
         if key in old and old[key] != new[key]
-        if not (key in SOURCES and _may_be_same_source(old[key], new[key]))
+        if not (key in SOURCES and _may_be_same_source(key, old[key], new[key]))
     }
 
 
@@ -105,11 +105,24 @@ def _settled_precision(run: RunFolder) -> str | None:
     return None
 
 
-def _may_be_same_source(old: Any, new: Any) -> bool:
+def _may_be_same_source(key: str, old: Any, new: Any) -> bool:
     olds, news = _listed(old), _listed(new)
     if len(olds) != len(news) or not all(isinstance(path, str) for path in olds + news):
         return False
+    if key.startswith("data."):
+        # Checksums show a new or edited file, but not a new order or a part of the old files.
+        pairs = list(zip(olds, map(Path, _absolute(news)), strict=True))
+        if any(str(path) != before and str(path) in olds for before, path in pairs):
+            return False
+        if any(
+            Path(before).name != path.name and not _is_one_file(before) for before, path in pairs
+        ):
+            return False
     return all(map(_may_be_same_path, olds, news))
+
+
+def _is_one_file(path: str) -> bool:
+    return bool(Path(path).suffix) and not has_magic(path) and not Path(path).is_dir()
 
 
 def _may_be_same_path(old: str, new: str) -> bool:

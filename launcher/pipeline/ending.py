@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from launcher.dispatch.link import Outcome, root_cause
+from launcher.dispatch.placement import Node
 from launcher.errors import RESUMABLE, LaunchError
 from launcher.files import json_bytes, write_whole
 from launcher.run.checkpoints import clear_drafts, saved_steps
@@ -46,22 +47,32 @@ def conclude(run: RunFolder, outcome: Outcome) -> int:
 
 
 def forget_node_reports(run: RunFolder) -> None:
-    for path in _node_reports(run):
+    for path in run.path.glob(_report(run, "*").name):
         path.unlink()
 
 
-def tell_node_zero(run: RunFolder, node: int, outcome: Outcome) -> None:
+def tell_other_nodes(run: RunFolder, node: Node, outcome: Outcome) -> None:
     with suppress(OSError):
-        report = asdict(outcome) | {"text": f"On node {node}: {outcome.text}"}
-        write_whole(run.path / f".failure-{node}.json", json_bytes(report))
+        report = asdict(outcome) | {"text": f"On node {node.rank}: {outcome.text}"}
+        write_whole(_report(run, node.rank), json_bytes(report))
 
 
-def cause_among_nodes(run: RunFolder, own: Outcome) -> Outcome:
-    """When another node fails, this one sees only a broken connection."""
+def failures_elsewhere(run: RunFolder, node: Node) -> list[Outcome]:
+    paths = set(run.path.glob(_report(run, "*").name)) if node.count > 1 else set()
+    with suppress(OSError):
+        return [
+            Outcome(**json.loads(path.read_bytes())) for path in paths - {_report(run, node.rank)}
+        ]
+    return []
+
+
+def cause_among_nodes(run: RunFolder, node: Node, own: Outcome) -> Outcome:
+    """When another node fails, this one may see only a broken connection."""
+    if own not in failures_elsewhere(run, node):
+        tell_other_nodes(run, node, own)
     time.sleep(NODES_REPORT_WITHIN)
-    others = [Outcome(**json.loads(path.read_bytes())) for path in _node_reports(run)]
-    return root_cause([own, *others])
+    return root_cause([own, *failures_elsewhere(run, node)])
 
 
-def _node_reports(run: RunFolder) -> list[Path]:
-    return list(run.path.glob(".failure-*.json"))
+def _report(run: RunFolder, node: int | str) -> Path:
+    return run.path / f".failure-{node}.json"

@@ -72,8 +72,6 @@ def _run_node(request: Request, signals: Signals) -> int:
         with started as workers:
             _prepare(request, node, hardware, signals)
             outcome = _supervise(workers, request, node, signals)
-        if outcome.failed and node.count > 1:
-            outcome = ending.cause_among_nodes(run, outcome)
         ending.record(run, outcome)
         from launcher.pipeline.prepare import write_report
 
@@ -87,18 +85,23 @@ def _prepare(request: Request, node: Node, hardware: Hardware, signals: Signals)
         from launcher.pipeline.prepare import prepare
 
         ranks = hardware.processes * node.count
-        ending.forget_node_reports(request.run)
         return prepare(request, lambda folder: plan_here(request.recipe, folder, hardware, ranks))
 
 
 def _supervise(workers: Workers, request: Request, node: Node, signals: Signals) -> Outcome:
     orders = {"recipe": request.recipe.model_dump(mode="json"), "run": str(request.run.path)}
-    outcome = workers.supervise(orders, signals)
+    if node.count > 1:
+        print(
+            f"Node {node.rank} of {node.count} meets at {node.host}:{node.port}.", file=sys.stderr
+        )
+    outcome = workers.supervise(
+        orders, signals, lambda: ending.failures_elsewhere(request.run, node)
+    )
     if outcome.kind == "killed" and signals.urgent:
         return Outcome("stopped")  # the save outlasted the grace period
-    if outcome.failed and node.rank:
-        ending.tell_node_zero(request.run, node.rank, outcome)
-    elif not outcome.failed and node.count > 1 and workers.begun and not signals.impatient:
+    if outcome.failed and node.count > 1:
+        return ending.cause_among_nodes(request.run, node, outcome)
+    if node.count > 1 and workers.begun and not signals.impatient:
         workers.linger(60)  # node 0's torchrun serves the others until they have all ended
     return outcome
 

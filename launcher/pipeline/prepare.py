@@ -11,6 +11,7 @@ from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, write_whole
 from launcher.pipeline import changes
+from launcher.pipeline.ending import forget_node_reports
 from launcher.pipeline.request import Request
 from launcher.plan.planner import checkpoint_bytes
 from launcher.plan.shape import shape_of_folder
@@ -63,6 +64,7 @@ def _prepare(request: Request, check_fit: Check) -> bool:
         every = recipe.checkpoint.every
         keep = min(recipe.checkpoint.keep, steps // (1 if every == "auto" else every) + 1)
         prove_can_save(run, checkpoint_bytes(recipe, shape_of_folder(run.base)), keep)
+        forget_node_reports(run)
         update_state(
             run,
             phase="running",

@@ -4,6 +4,7 @@ Scalars stay text, and the schema says what each one is. YAML's own guesses woul
 string, `12:00:00` a number and `no` a boolean.
 """
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # counted after aliases are expanded
 NULLS = ("", "~", "null", "Null", "NULL", "None")
+ODD_SPACE = re.compile(r"^[\w ]*(:?[\xa0\u3000]|\uff1a)")
 Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 Key = tuple[str | int, ...]
 
@@ -51,7 +53,7 @@ def parse_document(content: bytes | str, name: str) -> Document:
         roots = [root for root in yaml.compose_all(content, Loader) if root.value]
     except yaml.MarkedYAMLError as error:
         raise LaunchError(_syntax_message(error, content, name)) from error
-    except (yaml.reader.ReaderError, UnicodeError) as error:
+    except (yaml.reader.ReaderError, UnicodeEncodeError) as error:
         raise LaunchError(
             f"{name}: is not UTF-8 text ({error.reason}). Save it as UTF-8."
         ) from error
@@ -69,7 +71,8 @@ def _refuse_deep_nesting(content: bytes | str, name: str) -> None:
     for count, event in enumerate(yaml.parse(content, Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(name, event.start_mark.line + 1, depth, count // 2)
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        _check_limits(name, line, depth, count // 2)
 
 
 def _check_limits(name: str, line: int, depth: int, values: int) -> None:
@@ -86,10 +89,16 @@ def _syntax_message(error: yaml.MarkedYAMLError, content: bytes | str, name: str
     mark = error.context_mark if unclosed else error.problem_mark
     index = mark.line if mark else 0
     text = content if isinstance(content, str) else content.decode(errors="replace")
-    line = "".join(text.split("\n")[index : index + 1])
+    lines = text.split("\n")
+    line = "".join(lines[index : index + 1])
+    odd = [n for n, earlier in enumerate(lines[: index + 1]) if ODD_SPACE.search(earlier)]
     advice = "Check the indentation, write `key: value`, and quote a value that holds `: ` or `[`."
     if "\t" in line:
         advice = "Indent with spaces: YAML allows no tabs."
+    elif line.lstrip("\ufeff").startswith("```"):
+        advice = "Remove the ``` lines that came with it from a web page or chat."
+    elif odd:
+        advice = f"Line {odd[-1] + 1} has a no-break space or a full-width colon. Type it again."
     elif "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
         advice = "Use single quotes around a value that holds a backslash."
     return f"{name}:{index + 1}: is not valid YAML: {error.problem}. {advice}"
@@ -103,6 +112,11 @@ class _Builder:
     def build(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self.values += 1
         _check_limits(self.document.name, node.start_mark.line + 1, depth, self.values)
+        if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
+            raise LaunchError(
+                f"{self.document.name}:{node.start_mark.line + 1}: YAML tags such as {node.tag} "
+                "are not read. Quote a value that starts with `!`."
+            )
         if isinstance(node, yaml.ScalarNode):
             return None if not node.style and node.value in NULLS else node.value
         if isinstance(node, yaml.SequenceNode):

@@ -9,8 +9,8 @@ import yaml
 from pydantic import ValidationError
 
 from launcher.errors import LaunchError
-from launcher.recipe.document import NULLS, Document, Key, dotted, parse_document, read_document
-from launcher.recipe.mistakes import describe, fields, section_of
+from launcher.recipe.document import NULLS, Key, dotted, parse_document, read_document
+from launcher.recipe.mistakes import choices, describe, fields, section_of
 from launcher.recipe.schema import Recipe
 
 MAX_LISTED = 30
@@ -18,10 +18,9 @@ FREE_TEXT = [("data", "system")]
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    return build_recipe(read_document(path), overrides)
-
-
-def build_recipe(document: Document, overrides: Sequence[str] = ()) -> Recipe:
+    document = read_document(path)
+    if not document.value and not overrides:
+        raise LaunchError(f"{path}: is empty. `launch init` writes a recipe to start from.")
     values = document.value or {}
     if not isinstance(values, dict):
         raise LaunchError(
@@ -47,6 +46,7 @@ def build_recipe(document: Document, overrides: Sequence[str] = ()) -> Recipe:
         else:
             overridden.append(key)
             assign(values, key, value)
+    _lower_keywords(values)
     try:
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
@@ -68,6 +68,16 @@ def _override_value(key: Key, text: str) -> Any:
         with suppress(LaunchError):  # a glob such as [ab].jsonl
             return parse_document(f"value: {text}", "command line").value["value"]
     return None if text in NULLS else text
+
+
+def _lower_keywords(values: dict[str, Any]) -> None:
+    """`LoRA` and `BF16` are how people write them."""
+    for key, info in fields():
+        section, _, name = dotted(key).rpartition(".")
+        holder = values[section] if section else values
+        value = holder.get(name) if isinstance(holder, dict) else None
+        if isinstance(value, str) and value.lower() in choices(info.annotation):
+            holder[name] = value.lower()
 
 
 def assign(values: dict[str, Any], key: tuple[str, ...], value: Any) -> None:

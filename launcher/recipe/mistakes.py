@@ -68,17 +68,19 @@ def _sentence(key: Key, details: list[Any], known: dict[Key, FieldInfo]) -> str:
     ]
     shown = "an empty value" if value is None else f"{value!r:.80}"
     sentence = f"should be {' or '.join(dict.fromkeys(wanted))}, not {shown}."
-    nearest = get_close_matches(str(value)[:80].lower(), list(_choices(info.annotation)), n=1)
+    nearest = get_close_matches(str(value)[:80].lower(), list(choices(info.annotation)), n=1)
     return f"{sentence} Did you mean `{nearest[0]}`?" if nearest else sentence
 
 
-def _choices(annotation: Any) -> Iterator[str]:
+def choices(annotation: Any) -> Iterator[str]:
     for part in get_args(annotation):
-        yield from [part] if get_origin(annotation) is Literal else _choices(part)
+        yield from [part] if get_origin(annotation) is Literal else choices(part)
 
 
 def _nearest_key(key: Key, known: dict[Key, FieldInfo]) -> str:
     name = str(key[-1])[:80].lower().replace("-", "_")
+    if not name.isprintable():
+        return "It holds a no-break space or another invisible character. Type it again."
     if ":" in name or "=" in name:
         return "Write `key: value`, with a space after the colon."
     siblings = {str(other[-1]): dotted(other) for other in known if other[:-1] == key[:-1]}

@@ -104,7 +104,7 @@ def _checksum(path: Path) -> str:
     if path.name == adapters.CONFIG:
         return xxhash.xxh3_64_hexdigest(adapters.without_base(path.read_bytes()))
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def clear_drafts(run: RunFolder) -> None:

@@ -78,6 +78,24 @@ def test_a_changed_source_is_refused(key, edit):
         )
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("[rows/a.jsonl, rows/b.jsonl]", "[rows/b.jsonl, rows/a.jsonl]"),
+        ("rows", "rows/a.jsonl"),
+        ("rows/*.jsonl", "rows/a*.jsonl"),
+    ],
+)
+def test_the_same_files_in_another_order_or_fewer_of_them_are_refused(before, after):
+    Path("rows").mkdir()
+    tiny_data(Path("rows/a.jsonl"))
+    tiny_data(Path("rows/b.jsonl"), seed=1)
+    progressed(f"data.path={before}")
+    assert relaunch(f"data.path={before}")
+    with pytest.raises(LaunchError, match=r"data\.path: "):
+        relaunch(f"data.path={after}")
+
+
 def test_what_does_not_alter_training_may_change():
     progressed()
     shutil.copy("data.jsonl", "renamed.jsonl")

@@ -50,6 +50,20 @@ def test_a_signal_to_one_node_stops_and_saves_both(project):
     assert json.loads((run / "plan.json").read_text())["ranks"] == 2
 
 
+def test_a_node_that_fails_ends_one_that_hangs(project):
+    run = project / "run"
+    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NNODES": "2"}
+    arguments = ["recipe.yaml", "train.max_steps=100000"]
+    with (
+        Launch(project, *arguments, NODE_RANK="1", **where) as second,
+        Launch(project, *arguments, NODE_RANK="0", **where) as first,
+    ):
+        first.until_step(run, 1).workers()[0].suspend()  # as a rank does in NCCL
+        second.workers()[0].kill()
+        second.ends_with(1)
+        assert first.ends_with(1).splitlines()[-1].startswith("On node 1: The worker")
+
+
 def recipe_of(flags):
     arguments = ["--pretrain", "m", "--dataset", "[d].json", *flags.split()]
     return load_recipe(NO_RECIPE, overrides_of(parser().parse_intermixed_args(arguments)))
@@ -58,7 +72,7 @@ def recipe_of(flags):
 def test_flags_left_out_keep_colossalchats_defaults():
     recipe = recipe_of("")
     train = recipe.train
-    assert (recipe.method, recipe.data.path, recipe.data.max_length) == ("full", "[d].json", 512)
+    assert (recipe.method, recipe.data.path, recipe.data.max_length) == ("full", "[d].json", "auto")
     assert (train.epochs, train.global_batch_size, train.learning_rate) == (3, 32, 5e-6)
 
 

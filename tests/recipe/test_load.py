@@ -80,7 +80,7 @@ def test_all_mistakes_are_listed_with_their_lines_and_nearest_spellings(load):
 
 
 def test_missing_settings_are_named(load):
-    message = refusal(load, "")
+    message = refusal(load, "method: full")
     assert all(f"{key}: is required" in message for key in ("model", "output", "data.path"))
 
 
@@ -106,6 +106,7 @@ def test_overrides_are_taken_as_typed(load):
     [
         LEAST.replace("\n", "\r\n").encode("utf-8-sig"),
         LEAST.encode("utf-16"),
+        LEAST + "method: LoRA\ntrain: {learning_rate: Auto}\n",
         f"---\n{LEAST}train:\nlora:\n---\n",
         '{"model": "m", "output": "out", "data": {"path": "d.jsonl"}}',
         "model: m\noutput: out\ndata:\n  <<: {path: other}\n  path: d.jsonl\n",
@@ -123,6 +124,11 @@ def test_other_ways_to_save_a_recipe_change_nothing(load, content):
         ("model: m\noutput:out\ndata: d\n", "r.yaml:2: is not valid YAML"),
         ("model: caf\xe9\n".encode("cp1252"), "UTF-8"),
         ("- a\n", "is not a recipe"),
+        ("# to do\n", "is empty"),
+        (f"```yaml\n{LEAST}```\n", "r.yaml:1: .*Remove the ```"),
+        (LEAST.replace(": m", ":\xa0m"), "Line 1 has a no-break space"),
+        (LEAST.replace("  ", "\xa0\xa0"), "r.yaml:4: .*no-break space"),
+        (LEAST + "  system: !important be brief\n", "r.yaml:5: YAML tags"),
         ("a: 1\n---\nb: 2\n", "r.yaml:3: a second document"),
         ("#" * 2**21, "1 MiB"),
         ("a: " + "[" * 500_000, "nest"),
@@ -133,7 +139,7 @@ def test_other_ways_to_save_a_recipe_change_nothing(load, content):
             "100,000 values",
         ),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_a_file_that_is_no_recipe_is_refused_with_the_cause(load, content, cause):
     with pytest.raises(LaunchError, match=cause):
