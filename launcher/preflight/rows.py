@@ -22,7 +22,7 @@ from launcher.preflight.weights import TensorInfo
 MOST_ROWLESS = 16  # ordinary tokens; more than this is another model's tokenizer
 SAMPLE = 512
 BLANK = 1e-3  # of a typical row's length
-COPIED = 0.02  # likewise
+COPIED = 0.05  # likewise; SmolLM2's markers lie 0.02 apart before tuning, and 0.13 after
 NOISE = 0.1  # of the spread of trained rows
 
 
