@@ -1,10 +1,12 @@
 """Talking to a model through the template that it was trained with."""
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from tokenizers.decoders import DecodeStream
 from transformers import GenerationConfig
@@ -13,6 +15,7 @@ from launcher.data import encode_prompt
 from launcher.errors import LaunchError
 from launcher.export.loading import DTYPES, load_model
 from launcher.export.source import Source
+from launcher.preflight.weights import list_tensors
 from launcher.report.terminal import console
 
 # A model's output must not be able to drive the terminal.
@@ -60,7 +63,10 @@ def _load(source: Source) -> Any:
         dtype = DTYPES[source.training.get("precision", fast)]
         model = load_model(source, dtype, "auto", in_4bit=source.is_quantized)
     else:
-        model = load_model(source, torch.float32, "cpu", in_4bit=False)
+        # Most CPUs are far slower in bf16, so it is only for a model that does not fit otherwise.
+        weights = sum(math.prod(tensor.shape) for tensor in list_tensors(source.base).values())
+        fits = 4 * weights < 0.8 * psutil.virtual_memory().available
+        model = load_model(source, DTYPES["fp32" if fits else "bf16"], "cpu", in_4bit=False)
     # The folder's penalties and sampling would fill in for whatever is not passed to generate().
     inner = model.get_base_model() if source.adapter else model
     inner.generation_config = GenerationConfig()

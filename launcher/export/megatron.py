@@ -9,13 +9,13 @@ from pathlib import Path
 
 import tokenizers
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, new_folder
 from launcher.export.rules import Rules
 from launcher.export.source import TokenizerSource
 from launcher.tokenizer.byte_level import merges_file
+from launcher.tokenizer.spm import PROTO
 
 DIVISOR = 128  # Megatron's default for --make-vocab-size-divisible-by
 GPT2_END = "<|endoftext|>"  # GPT2BPETokenizer ends documents with this, and has no option for it
@@ -91,7 +91,7 @@ def _gpt2_files(rules: Rules) -> dict[str, bytes] | None:
 def _gpt2_reader(folder: Path) -> tuple[Encoder, int, int | None]:
     vocabulary = json.loads((folder / "vocab.json").read_bytes())
     lines = (folder / "merges.txt").read_text("utf-8").split("\n")[1:-1]  # as Megatron cuts it
-    merges = [tuple(line.split()) for line in lines]
+    merges = [(left, right) for left, right in map(str.split, lines)]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     return lambda text: backend.encode(text).ids, len(vocabulary), vocabulary.get(GPT2_END)
@@ -103,14 +103,14 @@ def _sentencepiece_files(rules: Rules) -> dict[str, bytes] | None:
     unknown = rules.spec["model"].get("unk_token")
     if not rules.is_sentencepiece_bpe or unknown not in rules.scores:
         return None
-    model, piece = ModelProto(), ModelProto.SentencePiece
+    model, piece = PROTO.ModelProto(), PROTO.ModelProto.SentencePiece
     for index, token in sorted(rules.tokens.items()):
         kind = piece.BYTE if rules.is_byte_token(token) else piece.NORMAL
         if index in rules.whole_tokens:
             kind = piece.CONTROL if rules.whole_tokens[index] else piece.USER_DEFINED
         kind = piece.UNKNOWN if token == unknown else kind
         model.pieces.add(piece=token, score=rules.scores[token], type=kind)
-    model.trainer_spec.model_type = TrainerSpec.BPE
+    model.trainer_spec.model_type = PROTO.TrainerSpec.BPE
     model.trainer_spec.byte_fallback = True
     for role in ("bos", "eos", "unk"):
         if token := rules.tokenizer.named_tokens.get(f"{role}_token", ""):

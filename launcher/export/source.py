@@ -14,11 +14,10 @@ from pydantic import ValidationError
 from launcher import preflight
 from launcher.errors import LaunchError
 from launcher.preflight.adapter import find_base
-from launcher.preflight.findings import Findings
 from launcher.preflight.hub import HUB_ID, locate
 from launcher.preflight.source import Damaged, parse_json, read_bytes
 from launcher.preflight.source import Source as Files
-from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
+from launcher.preflight.tokenizer_checks import tokenizer_source
 from launcher.recipe import Recipe
 from launcher.recipe.schema import TokenizerSettings
 from launcher.report.terminal import console
@@ -115,7 +114,7 @@ def open_source(
     A chat takes an unfinished run's newest checkpoint, and a model with no template gets the one
     that training would give it.
     """
-    parent = next(filter(Path.is_dir, near.parents)) if near else None
+    parent = next(filter(Path.is_dir, [near, *near.parents])) if near else None
     with tempfile.TemporaryDirectory(prefix=".launch-", dir=parent) as temporary:
         scratch = Path(temporary)
         run, folder = trained_folder(name, unfinished=for_chat)
@@ -153,7 +152,7 @@ def read_tokenizer(name: str) -> TokenizerSource:
         diagnosis = preflight.inspect(name, download_weights=False)
         tokenizer, rows = diagnosis.tokenizer, diagnosis.config.get("vocab_size")
     else:
-        tokenizer, rows = check_tokenizer(found, {}, Findings(), None).finish(), None
+        tokenizer, rows = preflight.inspect_tokenizer(name), None
     return TokenizerSource(tokenizer, rows, is_converted="tokenizer.json" not in found)
 
 
@@ -180,6 +179,8 @@ def _repaired(model: str, settings: TokenizerSettings | None, out: Path, trust: 
     findings = preflight.write_repaired(diagnosis, out).findings
     if codes := dict.fromkeys(found.code for found in findings if found.severity == "repair"):
         console.print(f"Using a repaired copy ({', '.join(codes)}). `launch check` says more.")
+    if any(found.code == "chat-template" and found.new == "alpaca" for found in findings):
+        console.print("The model has no chat template, so it gets the Alpaca prompt.")
     return out
 
 

@@ -146,6 +146,7 @@ def _plain_lora_edits(
     is_gpt2 = config.get("model_type") == "gpt2"
     if (
         options.get("peft_type") != "LORA"
+        or not all(isinstance(options.get(key), int | float) for key in ("r", "lora_alpha"))
         or (options.get("fan_in_fan_out") and not is_gpt2)
         or options.get("init_lora_weights", True) not in (True, False, "gaussian")
         or any(value for key, value in options.items() if key not in PLAIN_LORA_OPTIONS)
@@ -166,7 +167,7 @@ def _plain_lora_edits(
             return None
         shape = tensors[name].shape
         if key.endswith(TOKEN_ROWS):
-            rows = _token_indices(options["trainable_token_indices"], module)
+            rows = _token_indices(options.get("trainable_token_indices") or [], module)
             fits = part.shape == (len(rows), shape[1]) and max(rows) < shape[0]
             edits[name] = [partial(_with_rows, rows, part)]
             # Old checkpoints store a tied head a second time.

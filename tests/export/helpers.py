@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from launcher.preflight import inspect, write_repaired
 from tests.tiny import SPECIALS, sentence, tiny_model, tokenizer_json
 
-TOOLS = Path(__file__).parents[2] / ".tools/llama.cpp/bin"
-SEARCH_PATH = f"{TOOLS}{os.pathsep}{os.environ.get('PATH', '')}"
+TOOLS = sorted(Path(__file__).parents[2].glob(".tools/*/bin"))
+SEARCH_PATH = os.pathsep.join([*map(str, TOOLS), os.environ.get("PATH", "")])
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-completion", path=SEARCH_PATH), reason="run .ci/install-llama-cpp"
 )

@@ -172,6 +172,15 @@ def test_chat_remembers_the_conversation_until_told_to_forget(tmp_path, launch, 
     assert (second, third) == (tokenizer.decode(ids), first)
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "bloom", "mamba"])
+def test_chat_gives_a_model_without_a_template_the_alpaca_prompt(tmp_path, launch, model_type):
+    (tiny_model(tmp_path / "model", model_type) / "chat_template.jinja").unlink()
+    options = ("--max-tokens", 3, "--temperature", 0.7)
+    status, _, error = launch("chat", "model", "--prompt", "river", *options)
+    assert status == 0
+    assert "Alpaca prompt" in error
+
+
 def test_a_prompt_longer_than_the_context_is_refused(tmp_path, launch):
     tiny_model(tmp_path / "model")
     status, _, error = launch("chat", "model", "--prompt", "x" * 600)

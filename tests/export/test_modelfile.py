@@ -1,12 +1,12 @@
-"""The translation of chat templates. With `ollama` on PATH, Ollama itself renders them too."""
+"""The translation of chat templates. Where it is installed, Ollama itself renders them too."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
 import time
 import urllib.request
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from launcher.export.formats import export_model
 from launcher.export.gguf.modelfile import UNTRANSLATED, modelfile, observe_layout
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import bundled_template
-from tests.export.helpers import END, TURN_END, make_run
+from tests.export.helpers import END, SEARCH_PATH, TURN_END, make_run
 from tests.tiny import TEMPLATE, tiny_model
 
 TURNS = ["Where is the river?", "By the bridge.", 'And the "garden"?', "North.", "Why?"]
@@ -79,13 +79,13 @@ def test_users_text_cannot_end_the_template(folder):
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    if not shutil.which("ollama"):
-        pytest.skip("needs ollama on PATH")
+    if not shutil.which("ollama", path=SEARCH_PATH):
+        pytest.skip("run .ci/install-llama-cpp")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     home = tmp_path_factory.mktemp("ollama")
     settings = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(home)}
-    environment = {"PATH": os.environ["PATH"], **settings}
+    environment = {"PATH": SEARCH_PATH, **settings}
     with subprocess.Popen(["ollama", "serve"], env=environment) as server:
         try:
             for _ in range(300):
@@ -95,6 +95,9 @@ def ollama(tmp_path_factory):
             yield environment
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(20)
+            server.kill()
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -103,12 +106,12 @@ def test_ollama_renders_the_prompt_of_training(tmp_path, ollama, name):
     (source / "chat_template.jinja").write_text(TEMPLATES[name])
     make_run(source, tmp_path / "run", system=AWKWARD if name == "quoting" else None)
     _, path = export_model(str(tmp_path / "run"), "gguf", tmp_path / "my model.gguf").paths
-    subprocess.run(["ollama", "create", name, "-f", path], env=ollama, check=True)
+    subprocess.run(["ollama", "create", name, "-f", path], env=ollama, check=True, timeout=60)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for system, turns in [(None, TURNS[:1]), (None, TURNS), ("Be brief.", TURNS[:3])]:
         request = {"model": name, "messages": messages(system, turns), "_debug_render_only": True}
         url = f"http://{ollama['OLLAMA_HOST']}/api/chat"
-        with direct.open(url, json.dumps(request).encode()) as reply:
+        with direct.open(url, json.dumps(request).encode(), timeout=60) as reply:
             rendered = json.load(reply)["_debug_info"]["rendered_template"]
         trained = messages(system or (AWKWARD if name == "quoting" else None), turns)
         assert rendered == stock_prompt(tmp_path / "run/final", TEMPLATES[name], trained)

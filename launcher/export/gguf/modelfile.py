@@ -45,7 +45,8 @@ def modelfile(
     gguf_name: str, tokenizer: Tokenizer, stop_ids: Sequence[int], system: str | None
 ) -> tuple[str, list[str]]:
     """The file's text, and notes on where Ollama will differ from training."""
-    lines, notes = [f"FROM ./{gguf_name}"], []
+    lines = [f"FROM ./{gguf_name}"]
+    notes: list[str] = []
     if tokenizer.chat_template is not None:
         layout, notes = observe_layout(tokenizer)
         lines += [f"# {note}" for note in notes]

@@ -29,7 +29,7 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     with path.open("rb") as file:
         _magic, _version, tensor_count, field_count = _unpack(file, "4sIQQ")
         fields = {_string(file): _value(file, *_unpack(file, "I")) for _ in range(field_count)}
-        table = [
+        table: list[tuple[Any, ...]] = [
             (_string(file), _unpack(file, f"{_unpack(file, 'I')[0]}Q"), *_unpack(file, "IQ"))
             for _ in range(tensor_count)
         ]

@@ -67,11 +67,9 @@ def export_gguf(source: Source, path: Path, modelfile_path: Path, dtype: str) ->
             if read_tensors.get(name) != tensor:
                 raise differs(path, name)
         modelfile_draft.write_text(text, "utf-8")
-    return Exported(
-        [path, modelfile_path],
-        f"{len(written)} tensors ({matrix_kind.name.lower()}) and {rows:,} tokens read back as written",
-        [*model.notes, *architecture.notes, *vocabulary.notes, *notes],
-    )
+    proof = f"{len(written)} tensors ({matrix_kind.name.lower()}) and {rows:,} tokens"
+    notes = [*model.notes, *architecture.notes, *vocabulary.notes, *notes]
+    return Exported([path, modelfile_path], f"{proof} read back as written", notes)
 
 
 def _write(
