@@ -1,5 +1,9 @@
 import os
 
+from launcher.imports import keep_imports_offline
+
+keep_imports_offline()
+
 # Tests run side by side, and their models are too small for threads to help.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Only the GPU tests use a GPU, and they are run with LAUNCH_TEST_GPU=1.
