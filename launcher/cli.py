@@ -1,5 +1,6 @@
 """The `launch` command: its subcommands, and the one place where a user's mistake is shown."""
 
+import os
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer.core import TyperGroup
 
 from launcher.commands import colossal, export, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
+from launcher.imports import keep_imports_offline
 
 
 class RunByDefault(TyperGroup):
@@ -67,6 +69,8 @@ app.command(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    keep_imports_offline()
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers insists on the package just hidden
     try:
         app(arguments, prog_name="launch")
     except LaunchError as error:

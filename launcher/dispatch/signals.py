@@ -1,11 +1,13 @@
 """Signals ask for a save and a stop. Nothing may outlive the process that started it."""
 
 import ctypes
+import io
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 PR_SET_PDEATHSIG = 1
 
@@ -52,6 +54,21 @@ class Signals:
             yield
         finally:
             self._interrupts = False
+
+
+class _Lossy(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def outlive_the_reader() -> None:
+    """A hang-up takes the terminal, and Ctrl-C takes `| tee`. Printing must not stop the save."""
+    raw = _Lossy(2, "w", closefd=False)
+    encoding = sys.stderr.encoding
+    sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
 
 
 def die_with_parent() -> None:

@@ -114,8 +114,7 @@ class Workers:
             with suppress(OSError):
                 line.sendall(b".")
         again = " Ctrl-C again stops without saving." * (signal.SIGINT in signals.received)
-        with suppress(OSError):  # after SIGHUP the terminal is gone
-            print(f"Saving after this step.{again}", file=sys.stderr)
+        print(f"Saving after this step.{again}", file=sys.stderr)
 
     def _over(self) -> bool:
         failures = [outcome.time for outcome in self.outcomes if outcome.failed]

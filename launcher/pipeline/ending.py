@@ -41,8 +41,7 @@ def conclude(run: RunFolder, outcome: Outcome) -> int:
         text, status = f"Stopped {saved}. The same command resumes.", RESUMABLE
     else:
         text, status = outcome.text.rstrip(), 1
-    with suppress(OSError):  # the terminal may have been closed
-        print(text, file=sys.stderr)
+    print(text, file=sys.stderr)
     return status
 
 

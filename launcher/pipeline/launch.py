@@ -9,7 +9,7 @@ import sys
 from launcher.dispatch import PYTHON, job, placement, slurm
 from launcher.dispatch.link import Outcome
 from launcher.dispatch.placement import Node
-from launcher.dispatch.signals import Signals
+from launcher.dispatch.signals import Signals, outlive_the_reader
 from launcher.dispatch.workers import Workers, agent_command, start_workers
 from launcher.errors import RESUMABLE
 from launcher.files import write_whole
@@ -26,6 +26,7 @@ SUBMITTER_LEAVES_WITHIN = 60  # seconds: a job may start while its submitter sti
 
 def launch(request: Request) -> int:
     """Returns the exit status."""
+    outlive_the_reader()
     placement.adopt_slurm_task()
     if placement.is_worker():
         from launcher.pipeline.worker import work_for_another_launcher

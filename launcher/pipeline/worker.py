@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from launcher.dispatch.link import Link, Outcome
 from launcher.dispatch.rendezvous import Meeting
-from launcher.dispatch.signals import Signals, die_with_parent
+from launcher.dispatch.signals import Signals, die_with_parent, outlive_the_reader
 from launcher.errors import RESUMABLE, LaunchError
 from launcher.pipeline import ending
 from launcher.pipeline.request import Request
@@ -32,6 +32,8 @@ def work_for_our_launcher() -> NoReturn:
     die_with_parent()
     signals = Signals()
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # torchrun's standard error is only a log
+    outlive_the_reader()
+    sys.stdout = sys.stderr
     link = Link()
 
     def work() -> Outcome:
@@ -43,8 +45,6 @@ def work_for_our_launcher() -> NoReturn:
         return _train(agreed, run, lambda: link.stop_requested() or bool(signals.received))
 
     outcome = _attempt(work)
-    sys.stdout.flush()
-    sys.stderr.flush()
     link.end(outcome)
     os._exit(0)  # the launcher has the outcome, and tearing down torch takes a second or hangs
 

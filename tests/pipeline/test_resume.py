@@ -10,7 +10,7 @@ from benchmarks.soak import soak
 from launcher.errors import BAD_INPUT, RESUMABLE
 from launcher.pipeline.status import status_of
 from tests.pipeline.conftest import STEPS
-from tests.pipeline.driver import Launch, alive, metrics, saved_steps
+from tests.pipeline.driver import LAUNCH, Launch, alive, metrics, saved_steps, wait_until
 
 NO_TIMED_SAVES = "checkpoint.every=1000"
 
@@ -65,6 +65,17 @@ def test_each_signal_saves_and_one_rank_resumes_on_two(project, assert_as_unbrok
     Launch(project, "recipe.yaml", "run.processes=2", "run.launcher=accelerate").ends_with(0)
     assert json.loads((run / "plan.json").read_text())["ranks"] == 2
     assert_as_unbroken(run)
+
+
+def test_ctrl_c_saves_although_it_ends_the_reader_of_the_output(project):
+    run, piped = project / "run", ["bash", "-c", '"$@" 2>&1 | cat', "bash", *LAUNCH]
+    endless = [NO_TIMED_SAVES, "train.max_steps=999"]
+    with Launch(project, "recipe.yaml", *endless, command=piped) as launch:
+        family = launch.until_step(run, 2).family()
+        os.killpg(launch.process.pid, signal.SIGINT)
+        wait_until(lambda: not any(map(alive, family)))
+    assert saved_steps(run) == [len(metrics(run))]
+    assert status_of(run).state == "stopped"
 
 
 def test_a_running_launch_is_alone_local_and_ended_by_a_dead_rank(project):
