@@ -64,7 +64,7 @@ TRL_SETTINGS = {
     "prefix": {"batch 1": trl_setting(1, False), "batch 4, recomputed": trl_setting(4, True)},
     "qlora": {"batch 4": trl_setting(4, False), "batch 16, recomputed": trl_setting(16, True)},
     "long": {},
-    "full": {"batch 16, recomputed": trl_setting(16, True, deepspeed=OFFLOAD)},
+    "full": {"batch 16, with no cap": trl_setting(16, True, deepspeed=OFFLOAD)},
 }
 
 
@@ -134,7 +134,8 @@ def compare(part: str, model: Path, folder: Path, peak_rate: float, options) -> 
     settings = {} if options.alone else TRL_SETTINGS[part]
     if options.rehearse and part == "full":  # the Trainer does not drive DeepSpeed on a CPU
         settings = {"batch 16, recomputed": trl_setting(16, True)}
-    budget = CARD * USABLE_SHARE_OF_A_CARD - CUDA_CONTEXT
+    # DeepSpeed, given the Trainer's one parameter group, holds the weights twice as it starts.
+    budget = 4 * CARD if part == "full" else CARD * USABLE_SHARE_OF_A_CARD - CUDA_CONTEXT
     for name, result in (run_trl(recipe, settings, gpu_memory=budget) if settings else {}).items():
         figures = "did not finish"
         if result:

@@ -1,6 +1,5 @@
 """The `launch` command: its subcommands, and the one place where a user's mistake is shown."""
 
-import os
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -70,7 +69,6 @@ app.command(
 
 def main(arguments: list[str] | None = None) -> None:
     keep_imports_offline()
-    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers insists on the package just hidden
     try:
         app(arguments, prog_name="launch")
     except LaunchError as error:

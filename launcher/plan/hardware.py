@@ -12,6 +12,9 @@ from launcher.recipe import Recipe
 
 # A card sold as 24 GB shows a little less than 24 GiB to programs.
 USABLE_SHARE_OF_A_CARD = 0.98
+# Roughly, 16-bit operations a second by compute capability. Only the planner's trade-offs use it.
+MATMUL_RATES = {7.0: 9e13, 7.5: 4e13, 8.0: 2.5e14, 8.6: 7e13, 9.0: 6e14, 10.0: 1.2e15}
+USUAL_MATMUL_RATE = 1.5e14
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Hardware:
     processes: int  # per node
     cores: int
     fast_bf16: bool
+    matmul_rate: float = USUAL_MATMUL_RATE
 
 
 def detect_hardware(recipe: Recipe) -> Hardware:
@@ -31,13 +35,15 @@ def detect_hardware(recipe: Recipe) -> Hardware:
     if stated := _stated_gpu_memory(recipe):
         free = min(free, stated)
     host = recipe.run.host_memory
+    oldest = min((capability for _, capability in cards), default=0)
     return Hardware(
         gpus=len(cards),
         gpu_memory=free,
         host_memory=available_memory() if host == "auto" else int(host),
         processes=_processes(recipe, len(cards)),
         cores=_cores(),
-        fast_bf16=all(major >= 8 for _, major in cards) if cards else _cpu_has_bf16(),
+        fast_bf16=oldest >= 8 if cards else _cpu_has_bf16(),
+        matmul_rate=MATMUL_RATES.get(oldest, USUAL_MATMUL_RATE),
     )
 
 
@@ -65,6 +71,8 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
     else:
         # By default glibc returns each large tensor to the kernel and faults it in again.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        # oneDNN keeps code for each shape that it meets, which over many steps splinters the heap.
+        settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
     return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
@@ -119,8 +127,8 @@ def _cpu_has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
 
 
-def _visible_cards() -> list[tuple[int, int]]:
-    """Free bytes and major compute capability of each GPU that CUDA would show."""
+def _visible_cards() -> list[tuple[int, float]]:
+    """Free bytes and compute capability of each GPU that CUDA would show."""
     if not shutil.which("nvidia-smi"):
         return []
     query = "--query-gpu=index,uuid,memory.free,compute_cap"
@@ -136,7 +144,7 @@ def _visible_cards() -> list[tuple[int, int]]:
         rows = chosen if len(chosen) == len(names) or "-1" in names else rows[: len(names)]
     # Cards that share the host's memory report none of their own.
     return [
-        (int(free) * 2**20 if free.isdigit() else available_memory(), int(float(capability)))
+        (int(free) * 2**20 if free.isdigit() else available_memory(), float(capability))
         for _, _, free, capability in rows
     ]
 

@@ -29,7 +29,9 @@ FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"}
 # Known not to pack. Any other such model is found by the self-check, and planned again.
 GENERAL_TYPES = {"bloom", "mamba", "mamba2", "falcon_mamba", "falcon", "mpt", "gptj", "gpt_neo"}
 # What starting one more micro-batch costs, in the time of so many tokens.
-MICRO_BATCH_COST = {"cpu": 40, "gpu": 500}
+MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
+LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
+WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which costs about this much
 OFFLOADED_MICRO_BATCH_COST = 8000  # every gradient crosses the bus twice
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
 # Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
@@ -159,6 +161,7 @@ def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
     on_gpu = job.device == "gpu"
     offloads = [run.offload] if run.offload != "auto" else [False, True] if on_gpu else [False]
     share = path != "general" and not has_dropout(job) and not _rope_depends_on_length(job)
+    share = share and job.workload.shared_tokens >= WORTH_SHARING[job.device] * job.workload.tokens
     chunk = max(64, LOGITS_AT_ONCE[job.device] // job.shape.vocabulary // 64 * 64)
     for offload in offloads:
         # Stage 0 can neither offload nor accumulate 16-bit gradients in fp32.
@@ -221,13 +224,20 @@ def _micro_batches(job: Job, choices: Choices, load: float = 1) -> int:
 def _step_time(job: Job, choices: Choices) -> float:
     """An estimate, in the time that one token takes."""
     prefix, own = _share_of_a_rank(job, choices)
-    loads = (1, (1 + job.workload.spread) / 2, job.workload.spread)
-    count = sum(_micro_batches(job, choices, load) for load in loads) / len(loads)
     full = job.recipe.method == "full"
-    # With frozen weights the backward pass costs as much as the forward pass, else twice as much.
-    again = choices.recomputed_layers / job.shape.layers / (3 if full else 2)
+    passes = 3 if full else 2  # with frozen weights, backward costs no more than forward
+    again = choices.recomputed_layers / job.shape.layers / passes
     crossing = OFFLOADED_MICRO_BATCH_COST if full and choices.offload else 0
-    return (own + count * (prefix + MICRO_BATCH_COST[job.device])) * (1 + again) + count * crossing
+    least = 0.0
+    if job.device == "gpu":
+        per_token = 2 * passes * job.parameters / job.hardware.matmul_rate
+        least = LAUNCH_SECONDS * job.shape.layers / per_token
+    times = []
+    for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
+        count = _micro_batches(job, choices, load)
+        each = max(least, load * own / count + prefix + MICRO_BATCH_COST[job.device])
+        times.append(count * (each * (1 + again) + crossing))
+    return sum(times) / len(times)
 
 
 def _refusal(job: Job, path: Path | None, below: float | None) -> str:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.train import kernels
 from launcher.train.packing import Layout
 
 NAME = "launch_packed"
@@ -115,11 +116,8 @@ class _Flash(torch.autograd.Function):
             grad.contiguous(), *inputs, result, sums, *ctx.spans, *ctx.random, **ctx.options
         )
         del inputs
-        if slots is not None:  # a shared key's gradient is a long sum, so it is taken in fp32
-            grads = [
-                torch.zeros_like(x, dtype=torch.float32).index_add_(0, slots, g.float()).to(x.dtype)
-                for x, g in zip((key, value), grads, strict=True)
-            ]
+        if slots is not None:
+            grads = [kernels.sum_by_slot(rows, slots.unsqueeze(1), key) for rows in grads]
         return grad_query, *grads, None, None, None
 
 

@@ -68,9 +68,9 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
         ctx.save_for_backward(cos, sin)
-        return tuple(kernels.rotate(x, cos, sin, False) for x in (query, key))
+        return kernels.rotate(query, key, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
-        return *(kernels.rotate(grad, cos, sin, True) for grad in grads), None, None
+        return *kernels.rotate(grad_query, grad_key, cos, sin, -1), None, None

@@ -23,7 +23,8 @@ def fused(function: Function) -> Function:
 
     @cache
     def compiled() -> Callable[..., Any]:
-        return torch.compile(function, fullgraph=True)
+        # It first meets the self-check's few tokens, and would shape its sums to suit those.
+        return torch.compile(function, fullgraph=True, options={"split_reductions": False})
 
     @wraps(function)
     def dispatch(*arguments: Any) -> Any:
@@ -125,15 +126,28 @@ def gate_backward(
 
 
 @fused
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
-    """Rotary positions for `x` of shape (tokens, heads, size). Its gradient is the turn back."""
-    half, sign = cos.shape[-1], -1 if backwards else 1
+def rotate(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int
+) -> tuple[Tensor, Tensor]:
+    """Rotary positions on (tokens, heads, size). The gradient is the turn back, with sign -1."""
+    return _turned(query, cos, sin, sign), _turned(key, cos, sin, sign)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    half = cos.shape[-1]
     first, second = x[..., :half], x[..., half : 2 * half]
     parts = [
         (first * cos).addcmul_(second, sin, value=-sign),
         (second * cos).addcmul_(first, sin, value=sign),
     ]
     return torch.cat([*parts, x[..., 2 * half :]] if 2 * half < x.shape[-1] else parts, dim=-1)
+
+
+@fused
+def sum_by_slot(rows: Tensor, slots: Tensor, like: Tensor) -> Tensor:
+    """Add each row to its slot of a tensor shaped as `like`, in fp32. `slots` is a column."""
+    totals = torch.zeros_like(like, dtype=torch.float32)
+    return totals.index_add_(0, slots.squeeze(1), rows.float()).to(like.dtype)
 
 
 @fused

@@ -138,7 +138,7 @@ class _Project(torch.autograd.Function):
                 results += [None, None]
             else:
                 own_grad_down, own_low = next(parts)
-                results += [own_grad_down, (own_low.t() @ grad).t()]
+                results += [own_grad_down, grad.t() @ own_low]
         return None, None, *results
 
 

@@ -1,5 +1,7 @@
 """From a plan to an engine that is ready for its next step."""
 
+import gc
+
 import torch
 from deepspeed.accelerator import get_accelerator
 
@@ -38,12 +40,12 @@ def start_engine(
     if plan.choices.zero < 3:
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
-        return Engine(objective, plan), plan
-
-    # Sharded weights can be used through the engine only, and it cannot recover from a failure.
-    engine = Engine(objective, plan)
-    plan = settle_path(objective, plan, sample, ranks, note)
-    if ranks.any(needs_trial(plan)):
-        heaviest = micro_batch(heaviest_group(plan), plan.choices.limits, ranks.device)
-        engine.accumulate(heaviest, weight=0.0, is_last=False)
+        engine = Engine(objective, plan)
+    else:  # sharded weights work through the engine only, and it cannot recover from a failure
+        engine = Engine(objective, plan)
+        plan = settle_path(objective, plan, sample, ranks, note)
+        if ranks.any(needs_trial(plan)):
+            heaviest = micro_batch(heaviest_group(plan), plan.choices.limits, ranks.device)
+            engine.accumulate(heaviest, weight=0.0, is_last=False)
+    gc.freeze()  # else each full collection walks all that the libraries made, in mid-step
     return engine, plan

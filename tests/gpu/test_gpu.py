@@ -94,9 +94,12 @@ def test_forward_and_backward_never_wait_for_the_gpu(tmp_path, monkeypatch):
     assert any(checked)
 
 
-def test_the_launch_command(tmp_path):
-    recipe = plain_recipe(tmp_path, train={"precision": "auto"})
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_the_launch_and_chat_commands(tmp_path, method):
+    recipe = plain_recipe(tmp_path, method=method, train={"precision": "auto"})
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
     subprocess.run([sys.executable, "-m", "launcher", tmp_path / "recipe.yaml"], check=True)
     assert json.loads((recipe.output / "plan.json").read_text())["device"] == "gpu"
     assert_matches_plain_loop(recipe, 0.05)
+    chat = [sys.executable, "-m", "launcher", "chat", recipe.output, "--prompt", "river"]
+    assert subprocess.run([*chat, "--max-tokens", "8"], check=True, capture_output=True).stdout

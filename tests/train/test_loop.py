@@ -143,7 +143,7 @@ def test_a_loss_that_stays_non_finite_stops_the_run_and_names_the_rows(tmp_path)
 
 def test_a_wrong_kernel_is_caught_before_step_one(tmp_path, monkeypatch):
     rotate = kernels.rotate
-    monkeypatch.setattr(kernels, "rotate", lambda x, cos, sin, _: rotate(x, cos, sin, False))
+    monkeypatch.setattr(kernels, "rotate", lambda *inputs: rotate(*inputs[:-1], 1))
     recipe = plain_recipe(tmp_path)
     assert train_here(recipe)["path"] == "packed"
     assert_matches_plain_loop(recipe)
