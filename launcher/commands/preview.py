@@ -36,26 +36,13 @@ def preview(
 
     from rich.console import Console
 
-    from launcher.data import display, prepare_data
+    from launcher.data import display
     from launcher.errors import LaunchError
-    from launcher.preflight import inspect
+    from launcher.pipeline.sources import read_sources
     from launcher.report.terminal import console
 
-    diagnosis = inspect(
-        settings.model,
-        settings.tokenizer,
-        trust_remote_code=settings.trust_remote_code,
-        download_weights=False,
-    )
-    diagnosis.raise_if_refused()
     with tempfile.TemporaryDirectory() as scratch:
-        dataset = prepare_data(
-            settings.data,
-            diagnosis.tokenizer,
-            context_length=diagnosis.context_length,
-            seed=settings.train.seed,
-            folder=Path(scratch) / "data",
-        )
+        _, dataset = read_sources(settings, Path(scratch) / "data", download_weights=False)
         examples = dataset.eval if held_out else dataset.train
         if examples is None:
             raise LaunchError("--eval: the recipe holds nothing out. Set data.eval.")

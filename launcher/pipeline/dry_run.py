@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.data import Dataset, open_data, prepare_data, show_summary
+from launcher.data import Dataset, open_data, show_summary
 from launcher.dispatch import job, placement, slurm
 from launcher.dispatch.placement import Node
 from launcher.dispatch.workers import agent_command
@@ -14,11 +14,11 @@ from launcher.pipeline.changes import PREPARED_FROM, file_changes, setting_chang
 from launcher.pipeline.fit import plan_as_stated, plan_for_job
 from launcher.pipeline.launch import node_command
 from launcher.pipeline.request import Request
+from launcher.pipeline.sources import read_sources
 from launcher.plan.display import show_plan
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import Plan, checkpoint_bytes, make_plan
 from launcher.plan.shape import ModelShape, model_shape, shape_of_folder
-from launcher.preflight import inspect
 from launcher.recipe import load_recipe
 from launcher.report.terminal import console
 
@@ -65,20 +65,7 @@ def _shape_and_data(request: Request, scratch: Path) -> tuple[ModelShape, Datase
             recipe, run
         ):
             return shape_of_folder(run.base), open_data(run.data)
-    diagnosis = inspect(
-        recipe.model,
-        recipe.tokenizer,
-        trust_remote_code=recipe.trust_remote_code,
-        download_weights=False,
-    )
-    diagnosis.raise_if_refused()
-    dataset = prepare_data(
-        recipe.data,
-        diagnosis.tokenizer,
-        context_length=diagnosis.context_length,
-        seed=recipe.train.seed,
-        folder=scratch / "data",
-    )
+    diagnosis, dataset = read_sources(recipe, scratch / "data", download_weights=False)
     return model_shape(diagnosis.config, diagnosis.tensor_shapes), dataset
 
 

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher.data import open_data, prepare_data, sample_with_mask, show_summary
+from launcher.data import open_data, sample_with_mask, show_summary
 from launcher.data.steps import Steps
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
@@ -13,9 +13,10 @@ from launcher.files import json_bytes, write_whole
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
 from launcher.pipeline.request import Request
+from launcher.pipeline.sources import read_sources
 from launcher.plan.planner import checkpoint_bytes
 from launcher.plan.shape import shape_of_folder
-from launcher.preflight import inspect, show, verify_unchanged, write_repaired
+from launcher.preflight import show, verify_unchanged, write_repaired
 from launcher.recipe import Recipe, load_recipe, recipe_text
 from launcher.report.page import write_page
 from launcher.report.terminal import console
@@ -131,18 +132,10 @@ def _start_afresh(request: Request, check_fit: Check) -> None:
             "Put it back, or add --overwrite to start again."
         )
     _refuse_sources_inside(recipe, run)
-    diagnosis = inspect(recipe.model, recipe.tokenizer, trust_remote_code=recipe.trust_remote_code)
-    diagnosis.raise_if_refused()
     discard(staging.path)
     staging.path.mkdir()
     try:
-        dataset = prepare_data(
-            recipe.data,
-            diagnosis.tokenizer,
-            context_length=diagnosis.context_length,
-            seed=recipe.train.seed,
-            folder=staging.data,
-        )
+        diagnosis, dataset = read_sources(recipe, staging.data, download_weights=True)
         diagnosis = write_repaired(
             diagnosis, staging.base, used_ids=dataset.used_ids, sample_texts=dataset.sample_texts
         )

@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from launcher.data import prepare_data
+from launcher.pipeline.sources import read_sources
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import make_plan
 from launcher.plan.shape import shape_of_folder
-from launcher.preflight import inspect, write_repaired
+from launcher.preflight import write_repaired
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder
 from launcher.train.loop import train
@@ -64,15 +64,7 @@ def plain_recipe(folder, model_type="llama", config=None, *, train=None, data=No
 def prepare(recipe):
     run = RunFolder(recipe.output)
     run.path.mkdir(exist_ok=True)
-    diagnosis = inspect(recipe.model, recipe.tokenizer)
-    diagnosis.raise_if_refused()
-    dataset = prepare_data(
-        recipe.data,
-        diagnosis.tokenizer,
-        context_length=diagnosis.context_length,
-        seed=recipe.train.seed,
-        folder=run.data,
-    )
+    diagnosis, dataset = read_sources(recipe, run.data, download_weights=True)
     if not run.base.exists():
         write_repaired(diagnosis, run.base, used_ids=dataset.used_ids)
     return run, dataset
