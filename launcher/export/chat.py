@@ -13,10 +13,11 @@ from transformers import GenerationConfig
 
 from launcher.data import encode_prompt
 from launcher.errors import LaunchError
-from launcher.export.loading import DTYPES, load_model
+from launcher.export.loading import load_model
 from launcher.export.source import Source
 from launcher.preflight.weights import list_tensors
 from launcher.report.terminal import console
+from launcher.train.stored import DTYPES
 
 # A model's output must not be able to drive the terminal.
 CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))

@@ -5,7 +5,6 @@ always put on that copy, never on the original weights.
 """
 
 import re
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from launcher.errors import LaunchError
 from launcher.export.source import Source
 from launcher.preflight.adapter import adapter_entry
 from launcher.preflight.weights import list_tensors
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from launcher.train.stored import DTYPES, four_bit, require_bitsandbytes
 
 
 def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:
@@ -27,12 +25,7 @@ def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool
     options: dict[str, Any] = {"dtype": dtype, "device_map": device}
     rounded = quantized_weights(source) if source.is_quantized else {}
     if rounded and in_4bit:
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options["quantization_config"] = four_bit(dtype)
     _require_trust(source)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         source.base, trust_remote_code=source.trust_remote_code, **options
@@ -96,8 +89,7 @@ def quantized_weights(source: Source) -> dict[str, bool]:
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.pytorch_utils import Conv1D
 
-    if find_spec("bitsandbytes") is None:
-        raise LaunchError("A QLoRA adapter needs bitsandbytes. Run `pip install bitsandbytes`.")
+    require_bitsandbytes()
     _require_trust(source)
     trust = {"trust_remote_code": source.trust_remote_code}
     with torch.device("meta"):

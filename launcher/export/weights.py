@@ -11,25 +11,14 @@ import torch
 from rich.progress import track
 
 from launcher.errors import LaunchError
-from launcher.export.loading import DTYPES, merge_in_memory, quantized_weights, through_nf4
+from launcher.export.loading import merge_in_memory, quantized_weights, through_nf4
 from launcher.export.source import Source, read_json
 from launcher.preflight.adapter import adapter_entry
-from launcher.preflight.weights import TensorInfo, list_tensors
+from launcher.preflight.weights import list_tensors
 from launcher.report.terminal import console
 from launcher.run import adapters
+from launcher.train.stored import DTYPES, STORED, read_tensor
 
-STORED = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 # An adapter that sets any other option is left to PEFT, so a new option cannot be merged wrongly.
 PLAIN_LORA_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "bias", "exclude_modules", "fan_in_fan_out"),
@@ -113,21 +102,8 @@ def _stored(folder: Path, entry: str | None = None) -> dict[str, LazyTensor]:
                 f"{info.file.name}: {name} is stored as {info.dtype}, which cannot be exported. "
                 "Export from the model's unquantized weights."
             )
-        tensors[name] = LazyTensor(info.shape, STORED[info.dtype], partial(_read, info))
+        tensors[name] = LazyTensor(info.shape, STORED[info.dtype], partial(read_tensor, info))
     return tensors
-
-
-def _read(info: TensorInfo) -> torch.Tensor:
-    # Read, not mapped: mapped pages would count as this process's memory until the end.
-    layout = torch.empty(info.shape, device="meta")
-    strides = info.strides or layout.stride()
-    last = sum((length - 1) * stride for length, stride in zip(info.shape, strides, strict=True))
-    flat = torch.empty(last + 1 if layout.numel() else 0, dtype=STORED[info.dtype])
-    with info.file.open("rb") as file:
-        file.seek(info.offset)
-        if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
-            raise LaunchError(f"{info.file}: changed while it was being read. Export again.")
-    return flat.as_strided(info.shape, strides)
 
 
 def _edited(base: LazyTensor, edits: list[Edit]) -> torch.Tensor:

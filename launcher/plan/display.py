@@ -17,7 +17,7 @@ def show_plan(plan: Plan) -> None:
     recomputed = f"{choices.recomputed_layers} of {job.shape.layers} layers"
     lines = {
         "Training": f"{job.recipe.method}, {job.trained:,} trained of {job.parameters:,} "
-        f"parameters, {job.workload.steps:,} steps",
+        f"parameters, {job.workload.steps:,} step(s)",
         "Engine": f"{job.world_size} {job.device.upper()} rank(s), {choices.precision}, {zero}",
         "Batches": PATHS[choices.path] + (", prefixes shared" if choices.share_prefixes else ""),
         "Micro-batch": f"up to {max(choices.micro_batch_tokens, job.workload.longest):,} tokens, "

@@ -22,7 +22,8 @@ STAGE_3_LIVE_SIZE = 2**28
 NF4_BYTES = 0.516  # four bits, and a doubly quantised scale per 64 weights
 CUDA_CONTEXT = 1024 * MIB  # kernels, cuBLAS and NCCL
 WORKER_PROCESS = {"cpu": 560 * MIB, "gpu": 5120 * MIB}
-ALLOCATOR_SLACK = {"cpu": 0.25, "gpu": 0.08}  # as a share of the activations
+# What the allocator wastes, as shares of the activations that are kept and of those that pass.
+ALLOCATOR_SLACK = {"cpu": (0.10, 1.0), "gpu": (0.05, 0.3)}
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,11 @@ def device_memory(job: Job, choices: Choices) -> dict[str, int]:
     parts = _training_state(job, choices)
     if choices.offload and job.device == "cpu":
         parts["optimizer"] += _offloaded_state(job, choices)
-    parts["activations"] = _activations(job, choices)
+    kept, passing = _activations(job, choices)
+    parts["activations"] = kept + passing
     fixed = CUDA_CONTEXT if job.device == "gpu" else WORKER_PROCESS["cpu"]
-    parts["reserve"] = fixed + ALLOCATOR_SLACK[job.device] * parts["activations"]
+    of_kept, of_passing = ALLOCATOR_SLACK[job.device]
+    parts["reserve"] = fixed + of_kept * kept + of_passing * passing
     order = ("weights", "gradients", "optimizer", "activations", "ZeRO buffers", "reserve")
     return {name: int(parts[name]) for name in order}
 
@@ -173,7 +176,8 @@ def _layer_inputs(job: Job, choices: Choices) -> int:
     return choices.recomputed_layers * _tokens(job, choices) * job.shape.hidden * _width(choices)
 
 
-def _activations(job: Job, choices: Choices) -> float:
+def _activations(job: Job, choices: Choices) -> tuple[float, float]:
+    """Those kept for the backward pass, and the most that exist for a moment besides."""
     shape, width, tokens = job.shape, _width(choices), _tokens(job, choices)
     kept_layers = shape.layers - choices.recomputed_layers
     layer = tokens * _kept_per_token(job, choices)
@@ -192,7 +196,7 @@ def _activations(job: Job, choices: Choices) -> float:
         chunk = min(tokens, choices.head_chunk)
         logit = 2 * width if job.device == "gpu" or width == 4 else 12
         head = chunk * shape.vocabulary * logit + tokens * shape.hidden * (4 + 4 * width)
-    return kept + max(backward, head)
+    return kept, max(backward, head)
 
 
 def _kept_per_token(job: Job, choices: Choices) -> float:

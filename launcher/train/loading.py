@@ -1,22 +1,23 @@
 """Loading the base model once, on its device and in its final dtype."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 
 from launcher.errors import LaunchError
 from launcher.plan.planner import Plan
 from launcher.preflight import rows_to_train
+from launcher.preflight.weights import list_tensors
 from launcher.train.adapters import add_adapters
 from launcher.train.engine import deepspeed_config
 from launcher.train.objective import Objective
+from launcher.train.stored import DTYPES, STORED, four_bit, read_tensor
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+LARGE_TENSOR = 2**20  # bytes
 
 
 def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
@@ -27,15 +28,14 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
     if plan.job.shape.config.get("attn_logit_softcapping"):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
     if recipe.method == "qlora":
-        options["quantization_config"] = _four_bit(dtype)
+        options["quantization_config"] = four_bit(dtype)
     sharding = None
     if plan.choices.zero == 3:  # while this object lives, transformers loads each rank's part only
         sharding = HfDeepSpeedConfig(deepspeed_config(plan))
     else:
         options["device_map"] = {"": device}
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        base.absolute(), output_loading_info=True, **options
-    )
+    plain = not (sharding or recipe.method == "qlora" or recipe.trust_remote_code)
+    model, loading = _from_folder(base, options, convert_here=plain and device.type == "cpu")
     del sharding
     for module in model.modules():
         # On some CPUs bitsandbytes repacks a weight for good when it is first evaluated.
@@ -52,12 +52,27 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
     return Objective(model, dtype, plan.choices).to(device).train()
 
 
-def _four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
-    if not find_spec("bitsandbytes"):
-        raise LaunchError("method: qlora needs bitsandbytes. Run `pip install bitsandbytes`.")
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
+def _from_folder(base: Path, options: dict[str, Any], convert_here: bool) -> Any:
+    """The model, and transformers' account of loading it.
+
+    transformers maps all of the files while it converts them, which on a CPU doubles the peak.
+    """
+    options = options | {"output_loading_info": True}
+    dtype, stored = options["dtype"], list_tensors(base)
+    large = {name for name, info in stored.items() if info.nbytes >= LARGE_TENSOR}
+    to_convert = {name for name in large if stored[name].dtype in ("F32", "F16", "BF16")}
+    # A model that is more than a language model is left to transformers to take apart.
+    config = AutoConfig.from_pretrained(base) if convert_here else None
+    if (
+        config is None
+        or config.sub_configs
+        or all(STORED[stored[name].dtype] == dtype for name in to_convert)
+    ):
+        return AutoModelForCausalLM.from_pretrained(base.absolute(), **options)
+    # All is allocated first, so that the copies being read leave no holes in the heap.
+    tensors = {name: torch.empty(stored[name].shape, dtype=dtype) for name in to_convert}
+    for name, tensor in tensors.items():
+        tensor.copy_(read_tensor(stored[name]))
+    tensors |= {name: read_tensor(stored[name]) for name in stored.keys() - to_convert}
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, **options)

@@ -12,7 +12,7 @@ import yaml
 
 from tests.tiny import free_port
 from tests.train.harness import plain_recipe, prepare, train_here
-from tests.train.reference import assert_matches_plain_loop
+from tests.train.reference import assert_matches_plain_loop, stock_model
 
 ARCHITECTURES = [
     ("llama", {"attention_bias": True, "mlp_bias": True}, "fused"),
@@ -115,3 +115,12 @@ def test_sixteen_bits_stay_close(tmp_path, name, precision):
     recipe = plain_recipe(tmp_path, **settings)
     train_here(recipe)
     assert_matches_plain_loop(recipe, tolerance=0.05)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
+def test_weights_stored_in_another_dtype(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr("launcher.train.loading.LARGE_TENSOR", 1000)
+    recipe = plain_recipe(tmp_path, model_type, {"tie_word_embeddings": True})
+    stock_model(recipe).half().save_pretrained(recipe.model)
+    train_here(recipe)
+    assert_matches_plain_loop(recipe)
