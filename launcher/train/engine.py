@@ -48,7 +48,8 @@ class Engine:
     def __init__(self, objective: Objective, plan: Plan) -> None:
         self.objective = objective
         self.stage = plan.choices.zero
-        self.trained = {name: p for name, p in objective.named_parameters() if p.requires_grad}
+        named = objective.named_parameters()
+        self.trained = {name.removeprefix("model."): p for name, p in named if p.requires_grad}
         groups = _parameter_groups(objective, plan.job.recipe.train.weight_decay)
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=True)
         if self.stage == 0:

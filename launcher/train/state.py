@@ -14,6 +14,7 @@ from deepspeed.utils import (
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from launcher.errors import LaunchError
 from launcher.files import json_bytes
 from launcher.train.engine import MOMENTS, Engine
 from launcher.train.packing import MicroBatch
@@ -41,16 +42,21 @@ def _set_tensor(engine: Engine, parameter: nn.Parameter, kind: str, value: Tenso
         safe_set_full_optimizer_state(parameter, value, kind)
 
 
+def _named_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
+    """Each adapter under its own name, since another PEFT may list them in another order."""
+    for kind in (MASTER, *MOMENTS):
+        for name, parameter in engine.trained.items():
+            whole = whole_tensor(engine, parameter, kind)
+            is_bank = parameter is engine.objective.adapters
+            parts = engine.objective.bank.split(whole.cpu()) if is_bank else {name: whole}
+            yield from ((f"{kind}/{own}", part) for own, part in parts.items())
+
+
 def save_state(engine: Engine, folder: Path | None, skipped_in_a_row: int) -> None:
     """Ranks without a `folder` only take part in gathering."""
-    tensors = (
-        (f"{kind}/{name}", whole_tensor(engine, parameter, kind))
-        for kind in (MASTER, *MOMENTS)
-        for name, parameter in engine.trained.items()
-    )
     if folder:
         folder.mkdir()
-    write_shards(tensors, folder, "optimizer")
+    write_shards(_named_tensors(engine), folder, "optimizer")
     if folder:
         scaler = engine.loss_scaler
         counters = {
@@ -69,12 +75,10 @@ def create_state(engine: Engine, filler: MicroBatch) -> None:
 
 def load_state(engine: Engine, folder: Path, filler: MicroBatch) -> int:
     """Returns how many steps in a row had been skipped."""
-    for name, value in _stored(folder, MASTER):
-        _set_tensor(engine, engine.trained[name], MASTER, value)
+    _load(engine, folder, MASTER)
     create_state(engine, filler)  # which also copies the master weights into the model
     for kind in MOMENTS:
-        for name, value in _stored(folder, kind):
-            _set_tensor(engine, engine.trained[name], kind, value)
+        _load(engine, folder, kind)
     counters = json.loads((folder / "counters.json").read_bytes())
     _set_updates(engine, counters["updates"])
     if engine.loss_scaler:
@@ -88,9 +92,24 @@ def _set_updates(engine: Engine, count: int) -> None:
 
 
 @torch.no_grad()
-def _stored(folder: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
-    for path in sorted(folder.glob("*.safetensors")):
+def _load(engine: Engine, folder: Path, kind: str) -> None:
+    homes: dict[str, Path] = {}
+    for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as shard:
-            for key in shard.keys():  # noqa: SIM118  (not a dict)
-                if key.startswith(f"{kind}/"):
-                    yield key.removeprefix(f"{kind}/"), shard.get_tensor(key)
+            homes |= dict.fromkeys(shard.keys(), path)
+
+    def read(name: str) -> Tensor:
+        if (key := f"{kind}/{name}") not in homes:
+            raise LaunchError(
+                f"{folder}: holds no `{key}`, so the model is now built with other names. Resume "
+                "with the versions of transformers and PEFT that started the run."
+            )
+        with safe_open(homes[key], "pt") as shard:
+            return shard.get_tensor(key)
+
+    for name, parameter in engine.trained.items():
+        if parameter is engine.objective.adapters:
+            value = torch.cat([read(own).flatten() for own in engine.objective.bank.homes])
+        else:
+            value = read(name)
+        _set_tensor(engine, parameter, kind, value)
