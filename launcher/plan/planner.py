@@ -1,5 +1,6 @@
 """Choosing the fastest setting that fits: path, precision, micro-batch, recomputation, offload."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from math import ceil, inf
@@ -28,6 +29,8 @@ __all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan"]
 FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"}
 # Known not to pack. Any other such model is found by the self-check, and planned again.
 GENERAL_TYPES = {"bloom", "mamba", "mamba2", "falcon_mamba", "falcon", "mpt", "gptj", "gpt_neo"}
+# The rates of a classifier's head do not count: a language model has none.
+DROPOUT = re.compile(r"(?!summary|classif|seq_classif).*(drop|dropout|dropout_prob|dropout_rate)")
 # What starting one more micro-batch costs, in the time of so many tokens.
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
 LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
@@ -118,7 +121,7 @@ def replan(job: Job, path: Path | None = None, below: float | None = None) -> Pl
 
 
 def has_dropout(job: Job) -> bool:
-    rates = [rate for name, rate in job.shape.config.items() if name.endswith(("dropout", "drop"))]
+    rates = [rate for name, rate in job.shape.config.items() if DROPOUT.fullmatch(name)]
     return any(rates) or (job.recipe.method != "full" and job.recipe.lora.dropout > 0)
 
 
@@ -273,6 +276,8 @@ def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
         yield "run.offload=auto", with_run(offload="auto")
     if job.world_size > 1 and recipe.run.zero < 3 and recipe.method != "qlora":
         yield "run.zero=3", with_run(zero=3)
+    if job.world_size == 1 and recipe.run.zero:  # with nothing to shard, a stage only adds copies
+        yield "run.zero=0", with_run(zero=0)
     if _precision(job) == "fp32":
         bf16 = recipe.train.model_copy(update={"precision": "bf16"})
         yield "train.precision=bf16", changed(train=bf16)

@@ -60,7 +60,9 @@ def split_step(group: Group, limits: Limits, ranks: int, at_least: int = 1) -> l
     shares = _among_ranks(in_order(group, limits), limits, ranks)
     count = max(len(_Runs(share, limits).cut(limits.tokens, limits.keys)) for share in shares)
     count = max(count, min(at_least, max(map(len, shares))), 1)
-    return [_Runs(share, limits).evenly(count, limits.tokens, limits.keys) for share in shares]
+    runs = [_Runs(share, limits).evenly(count, limits.tokens, limits.keys) for share in shares]
+    used = max(1, *(sum(map(bool, own)) for own in runs))
+    return [own[:used] for own in runs]
 
 
 def _among_ranks(group: Group, limits: Limits, ranks: int) -> list[Group]:

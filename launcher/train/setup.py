@@ -23,6 +23,11 @@ def check_device(plan: Plan) -> None:
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA "
             "build of torch that suits the driver, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         )
+    if plan.job.device == "cpu" and torch.cuda.is_available():
+        raise LaunchError(
+            "torch sees a GPU that `nvidia-smi` does not list, so its memory cannot be planned. "
+            "Put NVIDIA's `nvidia-smi` on PATH, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
     if plan.choices.precision == "fp16" and not get_accelerator().is_fp16_supported():
         raise LaunchError("train.precision: this device cannot train in fp16. Set it to `auto`.")
 

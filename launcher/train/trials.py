@@ -11,7 +11,7 @@ from torch import Tensor
 
 from launcher.data import Sequence
 from launcher.plan.memory import Choices, Path
-from launcher.plan.planner import Plan, replan
+from launcher.plan.planner import Plan, has_dropout, replan
 from launcher.plan.split import Group, in_order
 from launcher.train.attention import DoesNotPack
 from launcher.train.objective import Objective
@@ -30,6 +30,7 @@ def settle_path(
     objective: Objective, plan: Plan, sample: Sequence, ranks: Ranks, note: Note
 ) -> Plan:
     """The plan on the fastest path that agrees with the model's own forward."""
+    plan = _with_default_dropout(objective, plan)
     group = _short_examples(sample)
     objective.eval()
     while (path := plan.choices.path) != "general":
@@ -45,6 +46,14 @@ def settle_path(
     objective.train()
     objective.follow(plan.choices)
     return plan
+
+
+def _with_default_dropout(objective: Objective, plan: Plan) -> Plan:
+    """The plan saw config.json alone, which may leave a rate to its class's default."""
+    shape = plan.job.shape
+    loaded = objective.language_model.config.get_text_config().to_dict()
+    job = replace(plan.job, shape=replace(shape, config=loaded | shape.config))
+    return replan(job) if has_dropout(job) and not has_dropout(plan.job) else plan
 
 
 def _short_examples(sample: Sequence) -> Group:

@@ -24,6 +24,7 @@ def test_random_steps_keep_every_sequence_within_the_limits():
         shares = split_step(group, limits, ranks, at_least)
         assert len(shares) == ranks
         assert len({len(share) for share in shares}) == 1
+        assert any(share[-1] for share in shares)
         batches = [batch for share in shares for batch in share]
         assert Counter(id(s) for batch in batches for s in batch) == Counter(map(id, group))
         for batch in (batch for batch in batches if len(batch) > 1):

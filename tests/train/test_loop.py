@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from launcher.errors import LaunchError
@@ -12,7 +13,8 @@ from launcher.recipe import Recipe
 from launcher.train import kernels, shards
 from launcher.train.objective import Objective
 from launcher.train.schedule import learning_rate
-from tests.train.harness import plain_recipe, train_here
+from launcher.train.setup import check_device
+from tests.train.harness import plain_recipe, planned, train_here
 from tests.train.reference import (
     assert_matches_plain_loop,
     examples_of,
@@ -70,6 +72,23 @@ def test_a_checkpoint_resumes_at_any_stage_and_from_several_shards(tmp_path, mon
     assert_matches_plain_loop(recipe)
 
 
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_format_one_stores_the_state_under_the_stock_libraries_names(tmp_path, method):
+    recipe = plain_recipe(tmp_path, method=method)
+    train_here(recipe, stop_after(1))
+    checkpoint = recipe.output / "checkpoints/step-1"
+    model = stock_model(recipe)
+    if method == "lora":
+        model = PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
+    shapes = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+    stored = load_file(checkpoint / "state/optimizer.safetensors")
+    kinds = ("master", "exp_avg", "exp_avg_sq")
+    expected = {f"{kind}/{name}": shape for kind in kinds for name, shape in shapes.items()}
+    assert {key: tensor.shape for key, tensor in stored.items()} == expected
+    counters = json.loads((checkpoint / "state/counters.json").read_text())
+    assert counters == {"updates": 1, "skipped_in_a_row": 0, "loss_scaler": {}}
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("zero", [2, 3])
 def test_untrained_rows_learn_in_the_embedding_and_the_head(tmp_path, monkeypatch, tied, zero):
@@ -108,6 +127,22 @@ def test_shared_tokens_are_computed_once_unless_there_is_dropout(tmp_path):
     inputs = [tuple(ids[0, :-1].tolist()) for ids, _ in examples_of(recipe)][:4]
     assert computed[0.1] == sum(map(len, inputs))
     assert computed[0.0] == len({ids[: end + 1] for ids in inputs for end in range(len(ids))})
+
+
+def test_dropout_that_only_the_models_class_knows_of_also_stops_sharing(tmp_path):
+    stated, silent = (plain_recipe(tmp_path / name, "gpt2") for name in ("stated", "silent"))
+    path = tmp_path / "silent/model/config.json"
+    config = json.loads(path.read_text())
+    del config["resid_pdrop"]  # GPT-2's default is 0.1
+    path.write_text(json.dumps(config))
+    assert [train_here(recipe)["share_prefixes"] for recipe in (stated, silent)] == [True, False]
+
+
+def test_a_gpu_that_the_plan_missed_is_not_left_idle_in_silence(tmp_path, monkeypatch):
+    _, plan = planned(plain_recipe(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(LaunchError, match="nvidia-smi"):
+        check_device(plan)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
