@@ -28,7 +28,9 @@ CHAT = [
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "llama3_2", "gptoss", "chatml"])
 def test_tools_and_reasoning_render_as_in_transformers(name):
     source = bundled_template(name) if name in BUNDLED else stock(name)
-    (expected,), _ = render_jinja_template([CHAT], tools=TOOLS, chat_template=source, **NAMED)
+    # Early releases of transformers 5 do not fill in the other names for reasoning.
+    chat = [CHAT[0], CHAT[1] | {"reasoning_content": "r", "thinking": "r"}, *CHAT[2:]]
+    (expected,), _ = render_jinja_template([chat], tools=TOOLS, chat_template=source, **NAMED)
     assert ChatTemplate(source, NAMED).render(CHAT, tools=TOOLS) == expected
 
 

@@ -76,10 +76,12 @@ def test_drift_is_reported_when_stock_transformers_gives_other_ids(layout, kind,
             ids = None
         drifts = ids != [stored.encode(text, add_special_tokens=False).ids for text in PROBES]
         found = inspect(source, download_weights=False).findings
-        reported = any(
-            f.code == "rebuilt-from-class" and "byte-level" not in f.message for f in found
-        )
-        assert reported == drifts, (name, prefix)
+        reported = [f.message for f in found if f.code == "rebuilt-from-class"]
+        if any("byte-level" in message for message in reported):
+            # Always repaired, since whether it drifts depends on the release of transformers.
+            assert name.startswith("LlamaTokenizer") and layout in ("gpt2", "digits")
+        else:
+            assert bool(reported) == drifts, (name, prefix)
 
 
 def test_generation_settings_are_mended_when_transformers_rejects_them(tmp_path):
