@@ -1,0 +1,3 @@
+from launcher.imports import keep_imports_offline
+
+keep_imports_offline()

@@ -14,6 +14,7 @@ from launcher.recipe import Recipe
 from tests.tiny import free_port
 
 LAUNCH = [sys.executable, "-m", "launcher"]
+FOR_BOTH = ("OMP_NUM_THREADS", "DS_ACCELERATOR", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 @dataclass
@@ -116,7 +117,7 @@ def run_trl(recipe: Recipe, settings: dict[str, dict], **extras) -> dict[str, Re
     distributed = hardware.processes > 1 or any("deepspeed" in x for x in settings.values())
     environments = _ranks(hardware.processes) if distributed else [{}]
     shared = worker_environment(hardware)
-    shared = {name: value for name, value in shared.items() if not name.startswith("MALLOC")}
+    shared = {name: value for name, value in shared.items() if name in FOR_BOTH}
     command = [sys.executable, "-m", "benchmarks.trl_run", folder / "trl-job.json"]
     _quietly(command, folder / "trl.log", [shared | each for each in environments])
     found = json.loads(result.read_text())

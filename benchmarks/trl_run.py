@@ -55,6 +55,21 @@ def load(job: dict):
     return get_peft_model(model, config)
 
 
+def loss_per_target(trainer: SFTTrainer) -> float:
+    """The Trainer's own `eval_loss` weighs each batch alike, however many targets it has."""
+    predict, sums = trainer.prediction_step, torch.zeros(2)
+
+    def recorded(model, inputs, *others, **options):
+        targets = int((inputs["labels"][:, 1:] != -100).sum())
+        result = predict(model, inputs, *others, **options)
+        sums.add_(torch.tensor([float(result[0]) * targets, targets]))
+        return result
+
+    trainer.prediction_step = recorded
+    trainer.evaluate()
+    return float(sums[0] / sums[1])
+
+
 def measure(job: dict, model, setting: dict) -> dict:
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     per_device = setting.get("per_device_train_batch_size", 8)
@@ -86,8 +101,7 @@ def measure(job: dict, model, setting: dict) -> dict:
     )
     if job.get("evaluate"):
         started = perf_counter()
-        loss = trainer.evaluate()["eval_loss"]
-        losses, seconds = [loss], [perf_counter() - started]
+        losses, seconds = [loss_per_target(trainer)], [perf_counter() - started]
     else:
         trainer.train()
         losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ class Hardware:
     cores: int
     fast_bf16: bool
     matmul_rate: float = USUAL_MATMUL_RATE
+    cuda_build: bool = False  # of torch, whose libraries take memory even where no GPU is used
 
 
 def detect_hardware(recipe: Recipe) -> Hardware:
@@ -44,6 +46,7 @@ def detect_hardware(recipe: Recipe) -> Hardware:
         cores=_cores(),
         fast_bf16=oldest >= 8 if cards else _cpu_has_bf16(),
         matmul_rate=MATMUL_RATES.get(oldest, USUAL_MATMUL_RATE),
+        cuda_build=_has_cuda_build(),
     )
 
 
@@ -71,6 +74,7 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
     else:
         # By default glibc returns each large tensor to the kernel and faults it in again.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        settings["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # transparent huge pages
         # oneDNN keeps code for each shape that it meets, which over many steps splinters the heap.
         settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
     return {name: os.environ.get(name, value) for name, value in settings.items()}
@@ -125,6 +129,11 @@ def _cores() -> int:
 
 def _cpu_has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+
+
+def _has_cuda_build() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/libc10_cuda.*")))
 
 
 def _visible_cards() -> list[tuple[int, float]]:

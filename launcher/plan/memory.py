@@ -22,6 +22,7 @@ STAGE_3_LIVE_SIZE = 2**28
 NF4_BYTES = 0.516  # four bits, and a doubly quantised scale per 64 weights
 CUDA_CONTEXT = 1024 * MIB  # kernels, cuBLAS and NCCL
 WORKER_PROCESS = {"cpu": 560 * MIB, "gpu": 5120 * MIB}
+IDLE_CUDA_LIBRARIES = 300 * MIB
 # What the allocator wastes, as shares of the activations that are kept and of those that pass.
 ALLOCATOR_SLACK = {"cpu": (0.10, 1.0), "gpu": (0.05, 0.3)}
 
@@ -110,7 +111,8 @@ def device_memory(job: Job, choices: Choices) -> dict[str, int]:
         parts["optimizer"] += _offloaded_state(job, choices)
     kept, passing = _activations(job, choices)
     parts["activations"] = kept + passing
-    fixed = CUDA_CONTEXT if job.device == "gpu" else WORKER_PROCESS["cpu"]
+    process = WORKER_PROCESS["cpu"] + IDLE_CUDA_LIBRARIES * job.hardware.cuda_build
+    fixed = CUDA_CONTEXT if job.device == "gpu" else process
     of_kept, of_passing = ALLOCATOR_SLACK[job.device]
     parts["reserve"] = fixed + of_kept * kept + of_passing * passing
     order = ("weights", "gradients", "optimizer", "activations", "ZeRO buffers", "reserve")

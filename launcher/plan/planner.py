@@ -35,7 +35,10 @@ DROPOUT = re.compile(r"(?!summary|classif|seq_classif).*(drop|dropout|dropout_pr
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
 LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
 WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which costs about this much
-OFFLOADED_MICRO_BATCH_COST = 8000  # every gradient crosses the bus twice
+# A gain in speed too small to spend memory on. A CPU's caches win as much back on smaller batches.
+NOT_WORTH_MEMORY = {"cpu": 0.04, "gpu": 0.01}
+# Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
+SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
 # Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
 SMALLEST_FOR_CPU_BF16 = 5e8
@@ -182,8 +185,9 @@ def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> 
         plans = (Plan(job, _sized(job, choices, tokens)) for choices in family for tokens in sizes)
         fitting = [plan for plan in plans if plan.fits() and (not below or plan.peak <= below)]
         if fitting:
-            # Memory is not spent on a gain too small to measure.
-            limit = 1.01 * min(_step_time(job, plan.choices) for plan in fitting)
+            limit = (1 + NOT_WORTH_MEMORY[job.device]) * min(
+                _step_time(job, plan.choices) for plan in fitting
+            )
             return next(plan for plan in fitting if _step_time(job, plan.choices) <= limit)
     return None
 
@@ -230,7 +234,7 @@ def _step_time(job: Job, choices: Choices) -> float:
     full = job.recipe.method == "full"
     passes = 3 if full else 2  # with frozen weights, backward costs no more than forward
     again = choices.recomputed_layers / job.shape.layers / passes
-    crossing = OFFLOADED_MICRO_BATCH_COST if full and choices.offload else 0
+    summing = SUMMING_COST["offloaded" if choices.offload else job.device] if full else 0
     least = 0.0
     if job.device == "gpu":
         per_token = 2 * passes * job.parameters / job.hardware.matmul_rate
@@ -239,7 +243,7 @@ def _step_time(job: Job, choices: Choices) -> float:
     for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
         count = _micro_batches(job, choices, load)
         each = max(least, load * own / count + prefix + MICRO_BATCH_COST[job.device])
-        times.append(count * (each * (1 + again) + crossing))
+        times.append(count * (each * (1 + again) + summing))
     return sum(times) / len(times)
 
 
