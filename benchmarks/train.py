@@ -61,16 +61,18 @@ def compare(scenario: str, arguments: argparse.Namespace, folder: Path) -> None:
         folder, arguments.model, chats, batch, train={"precision": "fp32"}, **changes
     )
     settings = {"tuned": TUNED} | {name: OTHER_SETTINGS[name] for name in arguments.also}
+    settings = {} if arguments.alone else settings
     theirs = {  # a process each, so that each has a peak of its own
         name: run_trl(recipe, {name: setting}, evaluate=scenario == "eval")[name]
         for name, setting in settings.items()
     }
-    if scenario == "budget" and theirs["tuned"]:
+    if scenario == "budget" and theirs.get("tuned"):
         budget = recipe.run.model_copy(update={"host_memory": theirs["tuned"].peak})
         recipe = recipe.model_copy(update={"run": budget})
     ours = run_ours(recipe, evaluate=scenario == "eval")
     if ours and ours.plan:
-        show(scenario, "launch", ours, f"planned {size(ours.plan['peak_bytes'])}")
+        planned = ours.plan["peak_bytes"]
+        show(scenario, "launch", ours, f"planned {size(planned)}, {planned / ours.peak - 1:+.0%}")
         for name, result in theirs.items():
             if result:
                 ratio = sum(result.seconds) / sum(ours.seconds)
@@ -91,6 +93,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over")
     parser.add_argument("--also", action="append", default=[], choices=list(OTHER_SETTINGS))
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"unknown scenario: {', '.join(unknown)}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from math import ceil, inf
 from typing import Any
 
@@ -20,7 +21,8 @@ from launcher.plan.memory import (
     trains_in_fp32,
 )
 from launcher.plan.shape import ModelShape
-from launcher.plan.workload import measure_workload
+from launcher.plan.split import computed_tokens, inputs_of, split_step
+from launcher.plan.workload import first_steps, measure_workload
 from launcher.recipe import Recipe
 from launcher.report.terminal import size
 
@@ -39,6 +41,7 @@ WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which co
 NOT_WORTH_MEMORY = {"cpu": 0.04, "gpu": 0.01}
 # Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
 SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
+SHORT_RUN = 64  # steps
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
 # Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
 SMALLEST_FOR_CPU_BF16 = 5e8
@@ -113,7 +116,20 @@ def make_plan(
         )
     if recipe.method == "qlora" and recipe.run.zero == 3:
         raise LaunchError("run.zero: stage 3 cannot shard 4-bit weights. Set run.zero=2.")
-    return replan(Job(recipe, shape, measure_workload(recipe, dataset), hardware, world_size))
+    plan = replan(Job(recipe, shape, measure_workload(recipe, dataset), hardware, world_size))
+    return _trimmed(plan, dataset) if plan.job.workload.steps <= SHORT_RUN else plan
+
+
+def _trimmed(plan: Plan, dataset: Dataset) -> Plan:
+    """A short run may never fill a micro-batch. Lower the limits to the fullest that it has."""
+    job, limits = plan.job, plan.choices.limits
+    tokens = keys = 1
+    for step in first_steps(job.recipe, dataset, SHORT_RUN):
+        for group in chain(*split_step(step, limits, job.world_size, job.fewest_micro_batches)):
+            tokens = max(tokens, computed_tokens(group, limits))
+            keys = max(keys, sum(len(inputs_of(sequence)) for sequence in group))
+    tokens, keys = min(tokens, limits.tokens), min(keys, limits.keys)
+    return Plan(job, replace(plan.choices, micro_batch_tokens=tokens, micro_batch_keys=keys))
 
 
 def replan(job: Job, path: Path | None = None, below: float | None = None) -> Plan:

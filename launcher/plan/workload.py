@@ -1,5 +1,6 @@
 """How much work a step holds, from a sample of the run's own steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from launcher.data import Dataset
 from launcher.data.steps import Steps
-from launcher.plan.split import Limits, in_order, inputs_of, sequences_of, shared_lengths
+from launcher.plan.split import Group, Limits, in_order, inputs_of, sequences_of, shared_lengths
 from launcher.recipe import Recipe
 
 SAMPLED_STEPS = 24
@@ -25,12 +26,17 @@ class Workload:
     heaviest: float  # tokens in the largest step of all; infinite in a run too long to scan
 
 
+def first_steps(recipe: Recipe, dataset: Dataset, most: int) -> Iterator[Group]:
+    steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
+    for step in range(1, min(steps.total, most) + 1):
+        yield sequences_of(dataset.train, steps.examples(step))
+
+
 def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
     steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
     rows = []
-    for step in range(1, min(steps.total, SAMPLED_STEPS) + 1):
-        group = sequences_of(dataset.train, steps.examples(step))
-        group = in_order(group, Limits(0, 0, share_prefixes=True, padded=False))
+    for step in first_steps(recipe, dataset, SAMPLED_STEPS):
+        group = in_order(step, Limits(0, 0, share_prefixes=True, padded=False))
         tokens = sum(len(inputs_of(sequence)) for sequence in group)
         rows.append((len(group), tokens, sum(shared_lengths(group))))
     table = np.array(rows)

@@ -129,6 +129,13 @@ def test_shared_tokens_are_computed_once_unless_there_is_dropout(tmp_path):
     assert computed[0.0] == len({ids[: end + 1] for ids in inputs for end in range(len(ids))})
 
 
+def test_a_short_run_is_planned_for_its_fullest_micro_batch(tmp_path):
+    recipe = plain_recipe(tmp_path)
+    plan = train_here(recipe)
+    steps = lines_of(recipe.output / "metrics.jsonl")
+    assert plan["micro_batch_tokens"] == max(step["computed_tokens"] for step in steps)
+
+
 def test_dropout_that_only_the_models_class_knows_of_also_stops_sharing(tmp_path):
     stated, silent = (plain_recipe(tmp_path / name, "gpt2") for name in ("stated", "silent"))
     path = tmp_path / "silent/model/config.json"
