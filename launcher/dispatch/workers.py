@@ -27,6 +27,10 @@ from launcher.dispatch.signals import Signals
 
 GRACE = 1.0  # seconds in which the other ranks may report, once one has failed
 PLACEMENT = ("RANK", "WORLD_SIZE")
+# An entry of torchrun's closing report. The one that it takes for the cause comes last.
+FAILURE = re.compile(
+    r"local_rank: (?P<rank>\d+)\)\s+exitcode +: (?P<status>-?\d+) \(pid: (?P<pid>\d+)"
+)
 
 
 def agent_command(launcher: str, node: Node, processes: int, arguments: Sequence[str]) -> list[str]:
@@ -75,7 +79,9 @@ class Workers:
     log: IO[bytes]
     count: int
     unread: dict[socket.socket, bytes] = field(default_factory=dict)
+    pids: dict[socket.socket, int] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
+    first_silent: int | None = None  # the pid of the first worker to end without a word
     begun: bool = False
 
     def supervise(
@@ -123,11 +129,12 @@ class Workers:
 
     def _accept(self, orders: dict[str, Any]) -> None:
         line, _ = self.listener.accept()
-        _, user, _ = struct.unpack("3I", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, user, _ = struct.unpack("3I", peer)
         if user != os.geteuid():  # an abstract address has no permissions of its own
             line.close()
             return
-        self.unread[line] = b""
+        self.unread[line], self.pids[line] = b"", pid
         with suppress(OSError):  # a worker that has died shows as a closed line
             line.sendall(encode(orders))
 
@@ -140,18 +147,26 @@ class Workers:
         ends = [Outcome(**json.loads(message)) for message in messages if message != b"{}"]
         if ends or not received:
             self.outcomes += ends or [Outcome("killed")]
+            if not ends and not self.first_silent:
+                self.first_silent = self.pids[line]
             del self.unread[line]
             line.close()
 
     def _explain_death(self) -> Outcome:
-        """A worker that says nothing was killed, or never started. Only torchrun knows which."""
+        """A worker that says nothing was killed, or never started. Only torchrun knows which.
+
+        It may find several dead at once and blame a survivor, so the worker is looked up by pid.
+        """
         self._kill(self._descendants())
         self.linger(5)
         self.log.seek(0)
         log = self.log.read().decode(errors="replace").strip()
-        found = re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log)
-        status = int(found[1]) if found else self.agent.returncode or 0
-        who = f"The worker of local rank {found[2]}" if found else "torchrun"
+        found = None
+        for found in FAILURE.finditer(log):
+            if int(found["pid"]) == self.first_silent:
+                break
+        status = int(found["status"]) if found else self.agent.returncode or 0
+        who = f"The worker of local rank {found['rank']}" if found else "torchrun"
         if status < 0:
             hint = " The system does that when memory runs out." * (-status == signal.SIGKILL)
             return Outcome("killed", f"{who} was killed by {signal.Signals(-status).name}.{hint}")

@@ -88,7 +88,13 @@ def test_a_running_launch_is_alone_local_and_ended_by_a_dead_rank(project):
         assert status_of(run).seconds_left > 0
         sockets = [each for process in family for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-        launch.workers()[1].kill()
+        survivor, victim = launch.workers()
+        torchrun = victim.parent()
+        torchrun.suspend()  # so that it finds both ranks dead, and blames the first
+        survivor.suspend()  # as a rank hangs in NCCL
+        victim.kill()
+        wait_until(lambda: not alive(survivor) and survivor.num_threads() == 1)  # ready to reap
+        torchrun.resume()
         output = launch.ends_with(1)
     assert "rank 1 was killed by SIGKILL" in output.splitlines()[-1]
     assert "ChildFailedError" not in output
