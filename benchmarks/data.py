@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 
 from launcher.data import prepare_data
 from launcher.preflight import inspect
@@ -24,6 +25,7 @@ from launcher.recipe.schema import DataSettings, TokenizerSettings
 from launcher.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPEATS = 5
 CONTEXT = 2**17  # so that the long conversation is kept whole
 
 
@@ -117,9 +119,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         path = write_rows(work / "rows.jsonl", options.source, options.rows)
-        theirs = measure(f"TRL, 2 processes, {options.rows:,} rows", trl, path, files, work / "trl")
-        own = measure(f"launch, {options.rows:,} rows", ours, path, files, work / "cache")
-        measure("launch again, from the cache", ours, path, files, work / "cache")
+        ratios = []
+        for turn in range(REPEATS):
+            folders, rows = (work / f"trl-{turn}", work / f"ours-{turn}"), f"{options.rows:,} rows"
+            theirs = measure(f"TRL, 2 processes, {rows}", trl, path, files, folders[0])
+            ratios.append(theirs / measure(f"launch, {rows}", ours, path, files, folders[1]))
+        measure("launch again, from the cache", ours, path, files, folders[1])
 
         turns = [turn for pair in exchanges(options.source, 200) for turn in pair]
         path.write_text(json.dumps({"messages": turns}))
@@ -130,7 +135,8 @@ def main():
         for count in (options.scale, 10 * options.scale) if options.scale else ():
             write_rows(path, options.source, count)
             measure(f"launch, {count:,} rows", ours, path, files, work / "cache")
-    print(f"launch is {theirs / own:.1f} times as fast as TRL")
+    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+    print(f"launch is {median(ratios):.1f} times as fast as TRL ({spread})")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import re
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,7 +21,7 @@ from launcher.errors import LaunchError
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
 
-BATCH = 2**19  # characters that are encoded together
+BATCH = 2**18  # characters that are encoded together
 REMEDY = (
     "Set `tokenizer.chat_template=chatml`, which carries system prompts, tools and reasoning in "
     "any order, or name a .jinja file that does, or take that part out of the data."
@@ -58,14 +60,24 @@ class ExampleMaker:
         return self._faithful
 
     def examples(self, rows: Iterator[tuple[Row, Layout]]) -> Iterator[Example]:
+        """The tokenizer lets go of the GIL, so a batch is encoded while the next is rendered."""
+        with ThreadPoolExecutor(1) as pool:
+            jobs: deque[Future[list[Example]]] = deque()
+            for batch in self._batches(rows):
+                jobs.append(pool.submit(self._encoded, batch))
+                if len(jobs) > 1:
+                    yield from jobs.popleft().result()
+            yield from jobs.pop().result()
+
+    def _batches(self, rows: Iterator[tuple[Row, Layout]]) -> Iterator[list[Example]]:
         batch, size = [], 0
         for row, layout in rows:
             batch.append(self._rendered(row, layout))
             size += 100 + sum(len(passage.text) for passage in batch[-1].passages)
             if size > BATCH:
-                yield from self._encoded(batch)
+                yield batch
                 batch, size = [], 0
-        yield from self._encoded(batch)
+        yield batch
 
     def prompt_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         safe = self._as_typed([dict(message) for message in messages], "the prompt", [])
@@ -138,7 +150,7 @@ class ExampleMaker:
     def _too_long(self, text: str) -> bool:
         return self._encoder.far_exceeds(text, self._max_length)
 
-    def _encoded(self, batch: list[Example]) -> Iterator[Example]:
+    def _encoded(self, batch: list[Example]) -> list[Example]:
         for example in batch:
             example.passages = self._worth_encoding(example.passages)
         encoded = iter(self._encoder.encode([p for example in batch for p in example.passages]))
@@ -146,7 +158,7 @@ class ExampleMaker:
             sequences = [next(encoded) for _ in example.passages]
             if not example.notes or example.notes[-1][0] != "empty":
                 self._fit(example, sequences)
-            yield example
+        return batch
 
     def _worth_encoding(self, passages: list[Passage]) -> list[Passage]:
         """Encoding takes a hundred bytes a character, so huge answers are dropped unencoded."""
