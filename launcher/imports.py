@@ -1,8 +1,17 @@
-"""Keeping other libraries' imports off the network."""
+"""Other libraries: asking for the optional ones, and keeping their imports off the network."""
 
 import logging
 import os
 import sys
+from importlib.util import find_spec
+
+from launcher.errors import LaunchError
+
+
+def require(package: str, needed_by: str) -> None:
+    """Refuse what needs a missing package. It imports nothing, so it can be called early."""
+    if find_spec(package) is None:
+        raise LaunchError(f"{needed_by} needs the {package} package. Run `pip install {package}`.")
 
 
 def keep_imports_offline() -> None:

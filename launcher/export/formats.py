@@ -1,11 +1,11 @@
 """An export from start to end. What can be refused cheaply is refused before torch is imported."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, free_folder, free_gguf_paths
 from launcher.export.source import open_source, read_tokenizer
+from launcher.imports import require
 
 DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("fp16", "bf16", "q8_0", "fp32")}
 SPELLINGS = {
@@ -36,8 +36,7 @@ def export_model(
                 from launcher.export.merged import export_merged
 
                 return export_merged(source, folder, dtype)
-        if find_spec("gguf") is None:
-            raise LaunchError("--format gguf needs the gguf package. Run `pip install gguf`.")
+        require("gguf", "--format gguf")
         path, modelfile = free_gguf_paths(out)
         with open_source(name, near=path, trust_remote_code=trust_remote_code) as source:
             from launcher.export.gguf.writer import export_gguf

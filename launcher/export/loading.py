@@ -12,9 +12,10 @@ import torch
 
 from launcher.errors import LaunchError
 from launcher.export.source import Source
+from launcher.imports import require
 from launcher.preflight.adapter import adapter_entry
 from launcher.preflight.weights import list_tensors
-from launcher.train.stored import DTYPES, four_bit, require_bitsandbytes
+from launcher.train.stored import DTYPES, four_bit
 
 
 def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:
@@ -89,7 +90,7 @@ def quantized_weights(source: Source) -> dict[str, bool]:
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.pytorch_utils import Conv1D
 
-    require_bitsandbytes()
+    require("bitsandbytes", "QLoRA")
     _require_trust(source)
     trust = {"trust_remote_code": source.trust_remote_code}
     with torch.device("meta"):

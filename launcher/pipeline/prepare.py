@@ -10,6 +10,7 @@ from launcher.data.steps import Steps
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, write_whole
+from launcher.imports import require
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
 from launcher.pipeline.request import Request
@@ -132,6 +133,8 @@ def _start_afresh(request: Request, check_fit: Check) -> None:
             "Put it back, or add --overwrite to start again."
         )
     _refuse_sources_inside(recipe, run)
+    if recipe.method == "qlora":
+        require("bitsandbytes", "QLoRA")
     discard(staging.path)
     staging.path.mkdir()
     try:

@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.util import find_spec
 
 from launcher import files
 from launcher.errors import LaunchError
+from launcher.imports import require
 from launcher.recipe.schema import ReportSettings
 from launcher.run.folder import RunFolder
 
@@ -16,11 +16,8 @@ Tracker = Callable[[int, dict[str, float]], None]
 def check_trackers(settings: ReportSettings) -> None:
     """Refuse a tracker that is not installed. Cheap enough to call before a job is queued."""
     for name, wanted in (("tensorboard", settings.tensorboard), ("wandb", settings.wandb)):
-        if wanted and find_spec(name) is None:
-            raise LaunchError(
-                f"report.{name} is set, but {name} is not installed. "
-                f"Run `pip install {name}`, or take the key out of the recipe."
-            )
+        if wanted:
+            require(name, f"report.{name}")
 
 
 def open_trackers(

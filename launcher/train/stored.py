@@ -1,11 +1,11 @@
 """The forms in which weights are stored and held. Exports use these too."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from launcher.errors import LaunchError
+from launcher.imports import require
 from launcher.preflight.weights import TensorInfo
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -36,15 +36,10 @@ def read_tensor(info: TensorInfo) -> torch.Tensor:
     return flat.as_strided(info.shape, strides)
 
 
-def require_bitsandbytes() -> None:
-    if not find_spec("bitsandbytes"):
-        raise LaunchError("QLoRA needs bitsandbytes. Run `pip install bitsandbytes`.")
-
-
 def four_bit(dtype: torch.dtype) -> Any:
     from transformers import BitsAndBytesConfig
 
-    require_bitsandbytes()
+    require("bitsandbytes", "QLoRA")
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -133,6 +133,15 @@ def test_a_failed_preparation_prints_only_its_error_and_leaves_nothing(project):
     assert not (project / "a").exists()
 
 
+def test_a_missing_extra_is_named_before_anything_is_prepared(project):
+    (project / "site").mkdir()
+    (project / "site/sitecustomize.py").write_text("import sys; sys.modules['bitsandbytes'] = None")
+    output = Launch(project, "recipe.yaml", "method=qlora", PYTHONPATH="site").ends_with(BAD_INPUT)
+    assert output.splitlines() == [
+        "error: QLoRA needs the bitsandbytes package. Run `pip install bitsandbytes`."
+    ]
+
+
 @pytest.mark.parametrize(("method", "ranks", "kills"), [("lora", 1, 3), ("full", 2, 1)])
 def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills):
     landed, same = soak(tmp_path, method, ranks, kills, seed=0)

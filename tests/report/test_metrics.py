@@ -92,7 +92,7 @@ def test_tensorboard_is_opt_in_and_forgets_steps_that_are_trained_again(tmp_path
 def test_a_resumed_run_continues_its_wandb_run(tmp_path, monkeypatch):
     wandb = SimpleNamespace(init=MagicMock(), Settings=dict)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.setattr(trackers, "find_spec", lambda name: True)
+    monkeypatch.setattr("launcher.imports.find_spec", lambda name: True)
     report(tmp_path, [1], wandb="project")
     report(tmp_path, [2], resumed=1, wandb="project")
     first, second = wandb.init.call_args_list
@@ -101,6 +101,6 @@ def test_a_resumed_run_continues_its_wandb_run(tmp_path, monkeypatch):
 
 
 def test_a_tracker_that_is_not_installed_is_named(monkeypatch):
-    monkeypatch.setattr(trackers, "find_spec", lambda name: None)
+    monkeypatch.setattr("launcher.imports.find_spec", lambda name: None)
     with pytest.raises(LaunchError, match="pip install wandb"):
         trackers.check_trackers(ReportSettings(wandb="project"))
