@@ -142,6 +142,15 @@ def test_a_missing_extra_is_named_before_anything_is_prepared(project):
     ]
 
 
+def test_peak_memory_is_that_of_the_fullest_rank(project):
+    (project / "site").mkdir()
+    ballast = "import os\nif os.environ.get('RANK') == '1': b'x' * 2**31"
+    (project / "site/sitecustomize.py").write_text(ballast)
+    settings = ["run.processes=2", "train.max_steps=1"]
+    Launch(project, "recipe.yaml", *settings, PYTHONPATH="site").ends_with(0)
+    assert metrics(project / "run")[0]["peak_memory"] > 2**31
+
+
 @pytest.mark.parametrize(("method", "ranks", "kills"), [("lora", 1, 3), ("full", 2, 1)])
 def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills):
     landed, same = soak(tmp_path, method, ranks, kills, seed=0)
