@@ -51,6 +51,8 @@ def prepare(request: Request, check_fit: Check) -> bool:
 def _prepare(request: Request, check_fit: Check) -> bool:
     recipe, run = request.recipe, request.run
     check_trackers(recipe.report)
+    if recipe.method == "qlora" and not request.looks_finished:
+        require("bitsandbytes", "QLoRA")
     with explain_write_errors(run):
         before = load_recipe(run.recipe) if run.recipe.exists() and not request.overwrite else None
         if before and _can_reuse(before, recipe, run):
@@ -133,8 +135,6 @@ def _start_afresh(request: Request, check_fit: Check) -> None:
             "Put it back, or add --overwrite to start again."
         )
     _refuse_sources_inside(recipe, run)
-    if recipe.method == "qlora":
-        require("bitsandbytes", "QLoRA")
     discard(staging.path)
     staging.path.mkdir()
     try:
