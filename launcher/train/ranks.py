@@ -32,6 +32,11 @@ class Ranks:
         dist.all_reduce(totals)
         return totals.tolist()
 
+    def highest(self, value: int) -> int:
+        box = torch.tensor(value, device=self.device)
+        dist.all_reduce(box, dist.ReduceOp.MAX)
+        return int(box)
+
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
 

@@ -31,12 +31,9 @@ def train_step(
     rate = learning_rate(job.recipe, step, job.workload.steps)
     # Dropout follows from these three numbers, so a checkpoint needs no random state.
     seeds = np.random.SeedSequence([job.recipe.train.seed, step, ranks.rank])
-    peaks = [0] * ranks.count  # a slot for each rank, so that they travel with the loss
     while True:
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        own_loss = engine.step(batches, 1 / targets, rate)
-        peaks[ranks.rank] = peak_memory(ranks.device)
-        loss, *all_peaks = ranks.sum([own_loss, *peaks])
+        (loss,) = ranks.sum([engine.step(batches, 1 / targets, rate)])
         if isfinite(engine.grad_norm) or not _scale_was_too_high(engine, loss):
             break
     return StepMetrics(
@@ -48,7 +45,7 @@ def train_step(
         target_tokens=targets,
         computed_tokens=sum(computed_tokens(group, limits) for share in shares for group in share),
         seconds=perf_counter() - started,
-        peak_memory=int(max(all_peaks)),
+        peak_memory=ranks.highest(peak_memory(ranks.device)),
     )
 
 
