@@ -14,7 +14,7 @@ from time import perf_counter
 from launcher.data.steps import Steps
 from launcher.plan.split import sequences_of
 from launcher.recipe import Recipe
-from launcher.train.ranks import join_ranks
+from launcher.train.engine.ranks import join_ranks
 from launcher.train.setup import start_engine
 from launcher.train.step import evaluate, peak_memory, train_step
 from tests.train.harness import planned, prepare

@@ -17,7 +17,7 @@ from time import perf_counter
 import torch
 
 from benchmarks.compare import LAUNCH
-from launcher.plan.shape import model_shape
+from launcher.model.shape import model_shape
 from launcher.report.terminal import size
 
 RECIPE = Path(__file__).parents[1] / "recipes/llama7b_sft.yaml"

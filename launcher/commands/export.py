@@ -75,6 +75,6 @@ def chat(
     from launcher.export.source import open_source
 
     with open_source(run, for_chat=True, trust_remote_code=trust_remote_code) as source:
-        from launcher.export import chat as talking  # after the checks, since it imports torch
+        from launcher.inference import chat as talking  # after the checks, since it imports torch
 
         talking.chat(source, prompt, system, talking.Sampling(max_tokens, temperature))

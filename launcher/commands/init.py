@@ -32,7 +32,7 @@ def init(
         contents[Path("sample.jsonl")] = (
             files("launcher") / "samples/quickstart.jsonl"
         ).read_bytes()
-        contents[out] = (files("launcher") / "configs/starter.yaml").read_bytes()
+        contents[out] = (files("launcher") / "samples/starter.yaml").read_bytes()
     _write_new(contents, keep=out.parent / SCHEMA_NAME)
     if source:
         typer.echo("\n".join(conversion.report()))

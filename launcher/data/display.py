@@ -31,7 +31,7 @@ PREFIX_SAMPLE = 2000  # examples
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def counting(items: Iterator[Item], title: str, sources: list[Source]) -> Iterator[Item]:
+def counting[Item](items: Iterator[Item], title: str, sources: list[Source]) -> Iterator[Item]:
     """Pass rows through, with a progress bar on a terminal and now and then a line in a log."""
     total = sum(source.path.stat().st_size for source in sources)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

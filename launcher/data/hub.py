@@ -13,7 +13,7 @@ from huggingface_hub.repocard import metadata_load
 from launcher.data.rows import Source
 from launcher.data.sources import SPLIT_WORDS, in_order, is_data_file, named_for
 from launcher.errors import LaunchError
-from launcher.preflight.hub import explain_hub_errors
+from launcher.hub import explain_hub_errors
 
 CARD = "README.md"
 _SHARD = re.compile(r"-\d+-of-(\d+)")

@@ -13,9 +13,9 @@ import torch
 from launcher.errors import LaunchError
 from launcher.export.source import Source
 from launcher.imports import require
+from launcher.model.headers import list_tensors
+from launcher.model.weights import DTYPES, four_bit
 from launcher.preflight.adapter import adapter_entry
-from launcher.preflight.weights import list_tensors
-from launcher.train.stored import DTYPES, four_bit
 
 
 def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:

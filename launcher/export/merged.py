@@ -16,10 +16,10 @@ from launcher.export.rules import Rules
 from launcher.export.source import Source
 from launcher.export.weights import LazyTensor, each_tensor, finite_as, open_model
 from launcher.files import json_bytes
+from launcher.model.weights import DTYPES, STORED
 from launcher.report.card import model_card
 from launcher.report.metrics import read_metrics
 from launcher.tokenizer import Tokenizer
-from launcher.train.stored import DTYPES, STORED
 
 SHARD_BYTES = 4 * 10**9
 DTYPE_NAMES = {dtype: name for name, dtype in STORED.items()}

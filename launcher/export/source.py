@@ -13,15 +13,15 @@ from pydantic import ValidationError
 
 from launcher import preflight
 from launcher.errors import LaunchError
+from launcher.hub import HUB_ID, locate
+from launcher.model import adapter as adapters
 from launcher.preflight.adapter import find_base
-from launcher.preflight.hub import HUB_ID, locate
 from launcher.preflight.source import Damaged, parse_json, read_bytes
 from launcher.preflight.source import Source as Files
 from launcher.preflight.tokenizer_checks import tokenizer_source
 from launcher.recipe import Recipe
 from launcher.recipe.schema import TokenizerSettings
 from launcher.report.terminal import console
-from launcher.run import adapters
 from launcher.run.checkpoints import checkpoint_path, damage_in, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer

@@ -13,11 +13,11 @@ from rich.progress import track
 from launcher.errors import LaunchError
 from launcher.export.loading import merge_in_memory, quantized_weights, through_nf4
 from launcher.export.source import Source, read_json
+from launcher.model import adapter as adapters
+from launcher.model.headers import list_tensors
+from launcher.model.weights import DTYPES, STORED, read_tensor
 from launcher.preflight.adapter import adapter_entry
-from launcher.preflight.weights import list_tensors
 from launcher.report.terminal import console
-from launcher.run import adapters
-from launcher.train.stored import DTYPES, STORED, read_tensor
 
 # An adapter that sets any other option is left to PEFT, so a new option cannot be merged wrongly.
 PLAIN_LORA_OPTIONS = {

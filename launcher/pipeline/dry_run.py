@@ -10,6 +10,7 @@ from launcher.data import Dataset, open_data, show_summary
 from launcher.dispatch import job, placement, slurm
 from launcher.dispatch.placement import Node
 from launcher.dispatch.workers import agent_command
+from launcher.model.shape import ModelShape, model_shape, shape_of_folder
 from launcher.pipeline.changes import PREPARED_FROM, file_changes, setting_changes
 from launcher.pipeline.fit import plan_as_stated, plan_for_job
 from launcher.pipeline.launch import node_command
@@ -18,7 +19,6 @@ from launcher.pipeline.sources import read_sources
 from launcher.plan.display import show_plan
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import Plan, checkpoint_bytes, make_plan
-from launcher.plan.shape import ModelShape, model_shape, shape_of_folder
 from launcher.recipe import load_recipe
 from launcher.report.terminal import console
 

@@ -2,9 +2,9 @@
 
 from launcher.data import Dataset, open_data
 from launcher.dispatch import job
+from launcher.model.shape import ModelShape, shape_of_folder
 from launcher.plan.hardware import Hardware, stated_hardware
 from launcher.plan.planner import Plan, make_plan
-from launcher.plan.shape import ModelShape, shape_of_folder
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder
 

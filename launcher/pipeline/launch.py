@@ -131,10 +131,10 @@ def _submit(request: Request) -> int:
     slurm.ask("sbatch", "--version")
 
     from launcher.data import open_data
+    from launcher.model.shape import shape_of_folder
     from launcher.pipeline.fit import plan_for_job
     from launcher.pipeline.prepare import prepare
     from launcher.plan.planner import checkpoint_bytes
-    from launcher.plan.shape import shape_of_folder
 
     def check_fit(folder: RunFolder) -> None:
         plan_for_job(recipe, shape_of_folder(folder.base), open_data(folder.data))

@@ -11,18 +11,18 @@ from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, write_whole
 from launcher.imports import require
+from launcher.model.adapter import mend_adapters
+from launcher.model.shape import shape_of_folder
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
 from launcher.pipeline.request import Request
 from launcher.pipeline.sources import read_sources
 from launcher.plan.planner import checkpoint_bytes
-from launcher.plan.shape import shape_of_folder
 from launcher.preflight import show, verify_unchanged, write_repaired
 from launcher.recipe import Recipe, load_recipe, recipe_text
 from launcher.report.page import write_page
 from launcher.report.terminal import console
 from launcher.report.trackers import check_trackers
-from launcher.run.adapters import mend_adapters
 from launcher.run.checkpoints import discard, explain_write_errors, prove_can_save, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.run.state import State, read_state, record_end, update_state

@@ -1,6 +1,5 @@
 """Choosing the fastest setting that fits: path, precision, micro-batch, recomputation, offload."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -9,18 +8,23 @@ from typing import Any
 
 from launcher.data import Dataset
 from launcher.errors import LaunchError
+from launcher.model.shape import ModelShape
 from launcher.plan.hardware import Hardware
+from launcher.plan.job import Choices, Job, Path
 from launcher.plan.memory import (
-    Choices,
-    Job,
-    Path,
-    Precision,
     checkpoint_bytes,
     device_memory,
     host_memory,
     trains_in_fp32,
 )
-from launcher.plan.shape import ModelShape
+from launcher.plan.path import (
+    choose_precision,
+    expected_path,
+    head_chunk,
+    rope_depends_on_length,
+    shares_prefixes,
+)
+from launcher.plan.speed import micro_batch_count, step_time
 from launcher.plan.split import computed_tokens, inputs_of, split_step
 from launcher.plan.workload import first_steps, measure_workload
 from launcher.recipe import Recipe
@@ -28,23 +32,9 @@ from launcher.report.terminal import size
 
 __all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan"]
 
-FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"}
-# Known not to pack. Any other such model is found by the self-check, and planned again.
-GENERAL_TYPES = {"bloom", "mamba", "mamba2", "falcon_mamba", "falcon", "mpt", "gptj", "gpt_neo"}
-# The rates of a classifier's head do not count: a language model has none.
-DROPOUT = re.compile(r"(?!summary|classif|seq_classif).*(drop|dropout|dropout_prob|dropout_rate)")
-# What starting one more micro-batch costs, in the time of so many tokens.
-MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
-LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
-WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which costs about this much
 # A gain in speed too small to spend memory on. A CPU's caches win as much back on smaller batches.
 NOT_WORTH_MEMORY = {"cpu": 0.04, "gpu": 0.01}
-# Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
-SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
 SHORT_RUN = 64  # steps
-LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
-# Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
-SMALLEST_FOR_CPU_BF16 = 5e8
 
 
 @dataclass(frozen=True)
@@ -97,7 +87,7 @@ class Plan:
             "trained_parameters": job.trained,
             "steps": job.workload.steps,
             **asdict(self.choices),
-            "gradient_accumulation": _micro_batches(job, self.choices),
+            "gradient_accumulation": micro_batch_count(job, self.choices),
             "peak_bytes": self.peak,
             "checkpoint_bytes": self.checkpoint_bytes,
             "disk_bytes": self.disk_bytes,
@@ -139,52 +129,17 @@ def replan(job: Job, path: Path | None = None, below: float | None = None) -> Pl
     raise LaunchError(_refusal(job, path, below))
 
 
-def has_dropout(job: Job) -> bool:
-    rates = [rate for name, rate in job.shape.config.items() if DROPOUT.fullmatch(name)]
-    return any(rates) or (job.recipe.method != "full" and job.recipe.lora.dropout > 0)
-
-
-def _rope_depends_on_length(job: Job) -> bool:
-    """Whether one long sequence would change the rotary angles of those beside it."""
-    config = job.shape.config
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    switch = rope.get("original_max_position_embeddings") or job.shape.setting(
-        "original_max_position_embeddings", "max_position_embeddings"
-    )
-    kind = rope.get("rope_type", rope.get("type"))
-    return kind in ("longrope", "su", "dynamic") and job.workload.longest > switch
-
-
-def _expected_path(job: Job) -> Path:
-    config = job.shape.config
-    if config.get("model_type") in GENERAL_TYPES or config.get("attn_logit_softcapping"):
-        return "general"
-    # Stage 3 gathers a module's weights when it is called, and the fused layer calls none.
-    fusable = job.recipe.run.zero < 3 and not has_dropout(job)
-    return "fused" if fusable and config.get("model_type") in FUSED_TYPES else "packed"
-
-
-def _precision(job: Job) -> Precision:
-    if job.recipe.train.precision != "auto":
-        return job.recipe.train.precision
-    if job.device == "gpu":
-        return "bf16" if job.hardware.fast_bf16 else "fp16"
-    return "bf16" if job.hardware.fast_bf16 and job.parameters > SMALLEST_FOR_CPU_BF16 else "fp32"
-
-
 def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
     """Families of settings, each slower than all before it. Micro-batch sizes are left open."""
-    run, layers, precision = job.recipe.run, job.shape.layers, _precision(job)
-    path = path or _expected_path(job)
+    run, layers, precision = job.recipe.run, job.shape.layers, choose_precision(job)
+    path = path or expected_path(job)
     if run.recompute == "auto":
         recomputed = list(range(layers + 1))
     else:
         recomputed = [layers if run.recompute == "all" else min(run.recompute, layers)]
     on_gpu = job.device == "gpu"
     offloads = [run.offload] if run.offload != "auto" else [False, True] if on_gpu else [False]
-    share = path != "general" and not has_dropout(job) and not _rope_depends_on_length(job)
-    share = share and job.workload.shared_tokens >= WORTH_SHARING[job.device] * job.workload.tokens
-    chunk = max(64, LOGITS_AT_ONCE[job.device] // job.shape.vocabulary // 64 * 64)
+    share, chunk = shares_prefixes(job, path), head_chunk(job)
     for offload in offloads:
         # Stage 0 can neither offload nor accumulate 16-bit gradients in fp32.
         needs_zero = offload or not trains_in_fp32(job.recipe, precision, run.zero)
@@ -202,15 +157,15 @@ def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> 
         fitting = [plan for plan in plans if plan.fits() and (not below or plan.peak <= below)]
         if fitting:
             limit = (1 + NOT_WORTH_MEMORY[job.device]) * min(
-                _step_time(job, plan.choices) for plan in fitting
+                step_time(job, plan.choices) for plan in fitting
             )
-            return next(plan for plan in fitting if _step_time(job, plan.choices) <= limit)
+            return next(plan for plan in fitting if step_time(job, plan.choices) <= limit)
     return None
 
 
 def _micro_batch_sizes(job: Job) -> list[int]:
     """From one sequence up to a rank's whole share of a large step."""
-    if _rope_depends_on_length(job):
+    if rope_depends_on_length(job):
         return [1]
     work = job.workload
     most = work.tokens * work.spread / job.world_size / job.fewest_micro_batches
@@ -227,40 +182,6 @@ def _sized(job: Job, choices: Choices, tokens: int) -> Choices:
     sharing = work.tokens / (work.tokens - work.shared_tokens) if choices.share_prefixes else 1
     keys = ceil(tokens * sharing * 1.25)
     return replace(choices, micro_batch_tokens=tokens, micro_batch_keys=keys)
-
-
-def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
-    """The prefix that each micro-batch computes anew, and a rank's tokens besides."""
-    work = job.workload
-    prefix = work.shared_tokens / max(1, work.sequences - 1) if choices.share_prefixes else 0
-    return prefix, max(1, work.tokens - prefix * work.sequences) / job.world_size
-
-
-def _micro_batches(job: Job, choices: Choices, load: float = 1) -> int:
-    """How many a rank needs for a step of `load` times the mean size."""
-    prefix, own = _share_of_a_rank(job, choices)
-    needed = ceil(load * own / max(1, choices.micro_batch_tokens - prefix))
-    sequences = ceil(job.workload.sequences / job.world_size)
-    return min(max(needed, job.fewest_micro_batches), sequences)
-
-
-def _step_time(job: Job, choices: Choices) -> float:
-    """An estimate, in the time that one token takes."""
-    prefix, own = _share_of_a_rank(job, choices)
-    full = job.recipe.method == "full"
-    passes = 3 if full else 2  # with frozen weights, backward costs no more than forward
-    again = choices.recomputed_layers / job.shape.layers / passes
-    summing = SUMMING_COST["offloaded" if choices.offload else job.device] if full else 0
-    least = 0.0
-    if job.device == "gpu":
-        per_token = 2 * passes * job.parameters / job.hardware.matmul_rate
-        least = LAUNCH_SECONDS * job.shape.layers / per_token
-    times = []
-    for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
-        count = _micro_batches(job, choices, load)
-        each = max(least, load * own / count + prefix + MICRO_BATCH_COST[job.device])
-        times.append(count * (each * (1 + again) + summing))
-    return sum(times) / len(times)
 
 
 def _refusal(job: Job, path: Path | None, below: float | None) -> str:
@@ -298,7 +219,7 @@ def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
         yield "run.zero=3", with_run(zero=3)
     if job.world_size == 1 and recipe.run.zero:  # with nothing to shard, a stage only adds copies
         yield "run.zero=0", with_run(zero=0)
-    if _precision(job) == "fp32":
+    if choose_precision(job) == "fp32":
         bf16 = recipe.train.model_copy(update={"precision": "bf16"})
         yield "train.precision=bf16", changed(train=bf16)
     if recipe.method == "full":

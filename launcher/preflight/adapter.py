@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.hub import ADAPTER_ENTRIES
+from launcher.model.headers import TensorInfo, list_tensors
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.hub import ADAPTER_ENTRIES
 from launcher.preflight.source import Source
 from launcher.preflight.tables import EMBEDDING, find_table
 from launcher.preflight.tokenizer_checks import check_tokenizer
-from launcher.preflight.weights import TensorInfo, list_tensors
 from launcher.run.folder import RunFolder
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from launcher.model.headers import TensorInfo
 from launcher.preflight import installed
 from launcher.preflight.findings import Check, Findings, Json, Refused
 from launcher.preflight.source import FETCH_AGAIN, Source, is_id
-from launcher.preflight.weights import TensorInfo
 
 CONFIG = "config.json"
 SPELLINGS = {

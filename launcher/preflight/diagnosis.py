@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from launcher.hub import Location, locate
+from launcher.model.headers import ENTRIES, TensorInfo, list_tensors
 from launcher.preflight import adapter
 from launcher.preflight.architecture import (
     CONFIG,
@@ -17,13 +19,11 @@ from launcher.preflight.architecture import (
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Finding, Findings, Json, Refused
 from launcher.preflight.generation import GENERATION, check_generation
-from launcher.preflight.hub import Location, locate
 from launcher.preflight.record import Record
 from launcher.preflight.rows import RowPlan, check_fit, check_rows
 from launcher.preflight.source import FETCH_AGAIN, Source, is_id
 from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
 from launcher.preflight.vocabulary import FILES, LAYOUT
-from launcher.preflight.weights import ENTRIES, TensorInfo, list_tensors
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.layout import TokenizerError
 

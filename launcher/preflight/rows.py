@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from launcher.model.headers import TensorInfo
 from launcher.preflight.architecture import (
     CONFIG,
     dimension,
@@ -17,7 +18,6 @@ from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Findings, Json, Refused
 from launcher.preflight.record import Record
 from launcher.preflight.tables import EMBEDDING, HEAD, find_table, is_readable, read_rows
-from launcher.preflight.weights import TensorInfo
 
 MOST_ROWLESS = 16  # ordinary tokens; more than this is another model's tokenizer
 SAMPLE = 512

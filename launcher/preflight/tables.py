@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from launcher.files import json_bytes
+from launcher.model.headers import TensorInfo
 from launcher.preflight.source import parse_json
-from launcher.preflight.weights import TensorInfo
 
 EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embeddings?|tok_embeddings|tokens_embed)"

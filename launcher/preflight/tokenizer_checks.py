@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.hub import locate
 from launcher.preflight import installed, stock
 from launcher.preflight.added_tokens import check_added_tokens
 from launcher.preflight.chat import check_own_template, choose_template
 from launcher.preflight.draft import SETTINGS, Draft
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.hub import locate
 from launcher.preflight.installed import GENERIC
 from launcher.preflight.proof import read_back
 from launcher.preflight.source import Source

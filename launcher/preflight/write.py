@@ -12,16 +12,16 @@ from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, whole_folder
+from launcher.hub import COMPANIONS
+from launcher.model.headers import ENTRIES
 from launcher.preflight.diagnosis import Diagnosis, Repair
 from launcher.preflight.findings import Findings, Json
-from launcher.preflight.hub import COMPANIONS
 from launcher.preflight.proof import prove
 from launcher.preflight.record import RECORD, Record, stamp
 from launcher.preflight.rows import RowPlan
 from launcher.preflight.source import parse_json
 from launcher.preflight.tables import rewrite
 from launcher.preflight.tokenizer_checks import compare_with_sentencepiece
-from launcher.preflight.weights import ENTRIES
 from launcher.tokenizer.value import FILE_NAMES
 
 FICLONE = 0x40049409  # Linux's request for a copy that shares blocks until either side is written

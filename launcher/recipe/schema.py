@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveInt,
 )
@@ -81,13 +82,32 @@ class TokenizerSettings(Section):
     """The model's own; or a folder, a Hub id or a single vocabulary file."""
     chat_template: Location = "auto"
     """The model's own, else `alpaca`; or `alpaca`, `chatml` or a `.jinja` file."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Arguments for the template, such as `{enable_thinking: false}`. A row may override them."""
     add_tokens: list[str] = []
     """Tokens to add to the vocabulary. Their rows are trained, under LoRA too."""
 
 
+class DataEntry(Section):
+    """One data set of a mixture. What it leaves out comes from the `data` section."""
+
+    path: Location
+    """A file, folder, glob or Hub id."""
+    weight: Positive = 1
+    """How often an epoch takes each row; 0.25 takes a quarter of the rows."""
+    split: str | None = None
+    """The split of a Hub data set."""
+    columns: dict[str, str] | None = None
+    """Detected; or a mapping such as `{prompt: question, response: answer}`."""
+    system: str | None = None
+    """A system prompt for examples that have none."""
+    limit: PositiveInt | None = None
+    """Use only the first N rows of this data set."""
+
+
 class DataSettings(Section):
-    path: Location | Annotated[list[Location], Field(min_length=1)]
-    """A file, folder, glob or Hub id, or a list of them."""
+    path: Location | Annotated[list[Location | DataEntry], Field(min_length=1)]
+    """A file, folder, glob or Hub id, or a list of them. An entry may have settings of its own."""
     split: str = "train"
     """The split of a Hub data set."""
     columns: dict[str, str] | None = None
@@ -125,8 +145,14 @@ class TrainSettings(Section):
     """AdamW's decay. Biases and norm scales get none."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32", "int8"] = "auto"
     """`auto` is bf16 where the device is fast at it, else fp16 on a GPU and fp32 on a CPU."""
+    optimizer: Literal["auto", "adamw", "adamw_8bit"] = "auto"
+    """`auto` is exact AdamW wherever that fits, else AdamW with 8-bit moments."""
+    eval_every: Auto | PositiveInt = "auto"
+    """Steps between evaluations on `data.eval`."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row without a lower loss."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Decides the adapters' start, the order of examples, the held-out rows and dropout."""
 
@@ -147,6 +173,8 @@ class RunSettings(Section):
     """How many machines take part."""
     zero: Annotated[int, Field(ge=0, le=3)] = 2
     """DeepSpeed's ZeRO stage."""
+    deepspeed: Location | None = None
+    """A DeepSpeed JSON file of your own, laid over `configs/deepspeed.json`."""
     offload: Auto | bool = "auto"
     """Keep the optimizer in host memory; `auto` does so only if nothing else fits."""
     recompute: Auto | Literal["all"] | NonNegativeInt = "auto"
@@ -170,7 +198,7 @@ class ReportSettings(Section):
 
 class Recipe(Section):
     model: Location
-    """A folder or a Hub id."""
+    """A folder or a Hub id; or a run, checkpoint or adapter to start from."""
     output: Annotated[Path, BeforeValidator(_folder)]
     """The run folder."""
     method: Literal["lora", "qlora", "full"] = "lora"

@@ -17,7 +17,7 @@ import xxhash
 
 from launcher.errors import LaunchError
 from launcher.files import aside, json_bytes, publish, whole_folder, write_whole
-from launcher.run import adapters
+from launcher.model import adapter as adapters
 from launcher.run.folder import RunFolder
 
 FORMAT = 1

@@ -13,7 +13,7 @@ class RunFolder:
         """The run that `path` is, or whose base, final model or checkpoint it is."""
         path = path.resolve()
         candidates = [path]
-        if path.name in ("base", "final", "checkpoints"):
+        if path.name in ("base", "final", "best", "checkpoints"):
             candidates.append(path.parent)
         if path.parent.name == "checkpoints":
             candidates.append(path.parent.parent)
@@ -76,6 +76,10 @@ class RunFolder:
     @property
     def final(self) -> Path:
         return self.path / "final"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
 
     @property
     def report(self) -> Path:

@@ -9,13 +9,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.integrations import HfDeepSpeedConfig
 
 from launcher.errors import LaunchError
+from launcher.model.headers import list_tensors
+from launcher.model.weights import DTYPES, STORED, four_bit, read_tensor
 from launcher.plan.planner import Plan
 from launcher.preflight import rows_to_train
-from launcher.preflight.weights import list_tensors
 from launcher.train.adapters import add_adapters
-from launcher.train.engine import deepspeed_config
+from launcher.train.engine.zero import deepspeed_config
 from launcher.train.objective import Objective
-from launcher.train.stored import DTYPES, STORED, four_bit, read_tensor
 
 LARGE_TENSOR = 2**20  # bytes
 

@@ -15,11 +15,11 @@ from launcher.report.metrics import Reporter
 from launcher.report.terminal import console
 from launcher.run.checkpoints import explain_write_errors, newest_whole
 from launcher.run.folder import RunFolder
-from launcher.train.packing import micro_batch
-from launcher.train.ranks import join_ranks
+from launcher.train.engine.ranks import join_ranks
+from launcher.train.engine.state import create_state, load_state
+from launcher.train.layers.packing import micro_batch
 from launcher.train.saving import Saver
 from launcher.train.setup import check_device, start_engine
-from launcher.train.state import create_state, load_state
 from launcher.train.step import evaluate, train_step
 
 MOST_SKIPPED_IN_A_ROW = 3

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from launcher.plan.memory import Choices
-from launcher.train import attention
+from launcher.plan.job import Choices
 from launcher.train.adapters import AdapterBank
-from launcher.train.fused import fused_layer
-from launcher.train.head import head_loss
-from launcher.train.packing import MicroBatch
+from launcher.train.layers import attention
+from launcher.train.layers.fused import fused_layer
+from launcher.train.layers.head import head_loss
+from launcher.train.layers.packing import MicroBatch
 
 
 class Objective(nn.Module):

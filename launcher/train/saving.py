@@ -14,15 +14,15 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.files import aside, json_bytes, whole_folder
+from launcher.model.writer import write_shards
 from launcher.plan.planner import Plan
 from launcher.report.card import model_card
 from launcher.run.checkpoints import checkpoint_path, explain_write_errors, seal
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
-from launcher.train.engine import Engine
-from launcher.train.ranks import Ranks
-from launcher.train.shards import write_shards
-from launcher.train.state import save_state, whole_tensor
+from launcher.train.engine.ranks import Ranks
+from launcher.train.engine.state import save_state, whole_tensor
+from launcher.train.engine.zero import Engine
 
 SHORTEST_INTERVAL = 600  # seconds
 QUICK_SAVE = 2  # seconds; the last step gets a checkpoint if it takes no longer

@@ -10,10 +10,10 @@ from launcher.errors import LaunchError
 from launcher.plan.memory import CUDA_CONTEXT
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
-from launcher.train.engine import Engine
+from launcher.train.engine.ranks import Ranks
+from launcher.train.engine.zero import Engine
+from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
-from launcher.train.packing import micro_batch
-from launcher.train.ranks import Ranks
 from launcher.train.trials import Note, heaviest_group, needs_trial, settle_memory, settle_path
 
 

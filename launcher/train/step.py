@@ -11,9 +11,9 @@ from launcher.plan.hardware import peak_host_memory
 from launcher.plan.planner import Plan
 from launcher.plan.split import Group, computed_tokens, sequences_of, split_step
 from launcher.report.metrics import StepMetrics
-from launcher.train.engine import Engine
-from launcher.train.packing import micro_batch
-from launcher.train.ranks import Ranks
+from launcher.train.engine.ranks import Ranks
+from launcher.train.engine.zero import Engine
+from launcher.train.layers.packing import micro_batch
 from launcher.train.schedule import learning_rate
 
 EVALUATED_AT_ONCE = 256  # examples per rank

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from launcher.data import Sequence
-from launcher.plan.memory import Choices, Path
-from launcher.plan.planner import Plan, has_dropout, replan
+from launcher.plan.job import Choices, Path
+from launcher.plan.path import has_dropout
+from launcher.plan.planner import Plan, replan
 from launcher.plan.split import Group, in_order
-from launcher.train.attention import DoesNotPack
+from launcher.train.engine.ranks import Ranks
+from launcher.train.layers.attention import DoesNotPack
+from launcher.train.layers.packing import micro_batch
 from launcher.train.objective import Objective
-from launcher.train.packing import micro_batch
-from launcher.train.ranks import Ranks
 
 Note = Callable[[str], None]
 NEXT_PATH: dict[Path, Path] = {"fused": "packed", "packed": "general"}

@@ -77,7 +77,7 @@ def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):
 
 
 def test_forward_and_backward_never_wait_for_the_gpu(tmp_path, monkeypatch):
-    from launcher.train.engine import Engine
+    from launcher.train.engine.zero import Engine
 
     accumulate, checked = Engine.accumulate, []
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from launcher.errors import LaunchError
+from launcher.model.shape import model_shape
 from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Job
 from launcher.plan.planner import replan
-from launcher.plan.shape import model_shape
 from launcher.plan.workload import Workload
 from launcher.recipe import load_recipe
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from launcher.errors import LaunchError
+from launcher.model.headers import list_tensors
 from launcher.preflight import inspect, record, rows_to_train, source_changes, verify_unchanged
 from launcher.preflight.tables import read_rows
-from launcher.preflight.weights import list_tensors
 from launcher.recipe.schema import TokenizerSettings
 from tests.preflight import cases, folders
 from tests.preflight.helpers import (

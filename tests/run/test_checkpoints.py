@@ -8,8 +8,8 @@ import pytest
 
 from launcher.errors import LaunchError
 from launcher.files import aside
+from launcher.model.adapter import base_of
 from launcher.run import checkpoints
-from launcher.run.adapters import base_of
 from launcher.run.checkpoints import checkpoint_path, newest_whole, saved_steps, seal
 from launcher.run.folder import RunFolder
 

@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
+from launcher.model.shape import shape_of_folder
 from launcher.pipeline.sources import read_sources
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import make_plan
-from launcher.plan.shape import shape_of_folder
 from launcher.preflight import write_repaired
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder

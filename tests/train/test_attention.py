@@ -6,8 +6,8 @@ import torch
 
 from launcher.data import Sequence
 from launcher.plan.split import Limits, in_order, inputs_of
-from launcher.train.attention import attend
-from launcher.train.packing import micro_batch
+from launcher.train.layers.attention import attend
+from launcher.train.layers.packing import micro_batch
 
 LIMITS = Limits(10**6, 10**6, share_prefixes=True, padded=False)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from launcher.errors import LaunchError
 from launcher.recipe import Recipe
-from launcher.train import kernels, shards
+from launcher.train.layers import kernels, shards
 from launcher.train.objective import Objective
 from launcher.train.schedule import learning_rate
 from launcher.train.setup import check_device

@@ -6,8 +6,8 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from launcher.train import kernels
-from launcher.train.attention import DoesNotPack
+from launcher.train.layers import kernels
+from launcher.train.layers.attention import DoesNotPack
 
 # Sums over many tokens are taken this much smaller, exactly, so that they cannot overflow fp16.
 HEADROOM = 64

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.train import kernels
-from launcher.train.attention import DoesNotPack, attend
-from launcher.train.packing import Layout
-from launcher.train.projection import Gate, Norm, Normalise, Unchanged, project
+from launcher.train.layers import kernels
+from launcher.train.layers.attention import DoesNotPack, attend
+from launcher.train.layers.packing import Layout
+from launcher.train.layers.projection import Gate, Norm, Normalise, Unchanged, project
 
 IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from launcher.plan.memory import BUCKET_SIZE, GROUP_SIZE, STAGE_3_LIVE_SIZE, trains_in_fp32
 from launcher.plan.planner import Plan
-from launcher.train.head import head_tensors
+from launcher.train.layers.head import head_tensors
+from launcher.train.layers.packing import MicroBatch
 from launcher.train.objective import Objective
-from launcher.train.packing import MicroBatch
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 NO_CLIPPING = 1e30  # with 0, stage 0 would not measure the norm

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from launcher.model.headers import ENTRIES, read_index
 from launcher.preflight.findings import Check, Refused
-from launcher.preflight.weights import ENTRIES, read_index
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 COMPANIONS = ("LICENSE*", "NOTICE*", "USE_POLICY*", "*processor_config.json")

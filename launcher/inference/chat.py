@@ -15,9 +15,9 @@ from launcher.data import encode_prompt
 from launcher.errors import LaunchError
 from launcher.export.loading import load_model
 from launcher.export.source import Source
-from launcher.preflight.weights import list_tensors
+from launcher.model.headers import list_tensors
+from launcher.model.weights import DTYPES
 from launcher.report.terminal import console
-from launcher.train.stored import DTYPES
 
 # A model's output must not be able to drive the terminal.
 CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))

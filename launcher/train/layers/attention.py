@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from launcher.train import kernels
-from launcher.train.packing import Layout
+from launcher.train.layers import kernels
+from launcher.train.layers.packing import Layout
 
 NAME = "launch_packed"
 # These operators return the log-sum-exp and take it back, which the public calls do not.

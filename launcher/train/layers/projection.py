@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from launcher.train import kernels
+from launcher.train.layers import kernels
 
 Grads = tuple[Tensor | None, ...]
 

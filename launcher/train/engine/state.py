@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes
-from launcher.train.engine import MOMENTS, Engine
-from launcher.train.packing import MicroBatch
-from launcher.train.shards import write_shards
+from launcher.model.writer import write_shards
+from launcher.train.engine.zero import MOMENTS, Engine
+from launcher.train.layers.packing import MicroBatch
 
 MASTER = "master"
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

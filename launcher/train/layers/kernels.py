@@ -18,7 +18,7 @@ from launcher.report.terminal import console
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def fused(function: Function) -> Function:
+def fused[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile for a GPU, once for any number of tokens. The first argument has a row per token."""
 
     @cache

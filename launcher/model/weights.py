@@ -6,7 +6,7 @@ import torch
 
 from launcher.errors import LaunchError
 from launcher.imports import require
-from launcher.preflight.weights import TensorInfo
+from launcher.model.headers import TensorInfo
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 STORED = {

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from launcher.preflight.weights import list_tensors
+from launcher.model.headers import list_tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
 IN_A_LAYER = re.compile(r"\.\d+\.")

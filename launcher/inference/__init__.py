@@ -1,0 +1,1 @@
+"""Loading a trained result, generation, chat and evaluation."""

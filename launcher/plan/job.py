@@ -1,0 +1,71 @@
+"""What a plan is made from, and the choices that it makes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from launcher.model.shape import ModelShape
+from launcher.plan.hardware import Hardware
+from launcher.plan.split import Limits
+from launcher.plan.weights import trained_parameters
+from launcher.plan.workload import Workload
+from launcher.recipe import Recipe
+
+Path = Literal["fused", "packed", "general"]
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+@dataclass(frozen=True)
+class Choices:
+    path: Path
+    precision: Precision
+    zero: int
+    offload: bool
+    recomputed_layers: int
+    offload_activations: bool
+    share_prefixes: bool
+    micro_batch_tokens: int
+    micro_batch_keys: int
+    head_chunk: int  # target tokens whose logits exist at once
+
+    @property
+    def width(self) -> int:
+        """Bytes in one element of an activation."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def limits(self) -> Limits:
+        padded = self.path == "general"
+        return Limits(self.micro_batch_tokens, self.micro_batch_keys, self.share_prefixes, padded)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a plan is made from."""
+
+    recipe: Recipe
+    shape: ModelShape
+    workload: Workload
+    hardware: Hardware
+    world_size: int
+
+    @property
+    def device(self) -> str:
+        return "gpu" if self.hardware.gpus else "cpu"
+
+    @property
+    def fewest_micro_batches(self) -> int:
+        stated = self.recipe.train.gradient_accumulation
+        return 1 if stated == "auto" else stated
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.shape.parameters
+
+    @cached_property
+    def largest_tensor(self) -> int:
+        return self.shape.largest_tensor
+
+    @cached_property
+    def trained(self) -> int:
+        return trained_parameters(self.recipe, self.shape)

@@ -1,0 +1,45 @@
+"""An estimate of a step's time, by which the planner compares settings."""
+
+from math import ceil
+
+from launcher.plan.job import Choices, Job
+
+# What starting one more micro-batch costs, in the time of so many tokens.
+MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
+LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
+# Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
+SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
+
+
+def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
+    """The prefix that each micro-batch computes anew, and a rank's tokens besides."""
+    work = job.workload
+    prefix = work.shared_tokens / max(1, work.sequences - 1) if choices.share_prefixes else 0
+    return prefix, max(1, work.tokens - prefix * work.sequences) / job.world_size
+
+
+def micro_batch_count(job: Job, choices: Choices, load: float = 1) -> int:
+    """How many a rank needs for a step of `load` times the mean size."""
+    prefix, own = _share_of_a_rank(job, choices)
+    needed = ceil(load * own / max(1, choices.micro_batch_tokens - prefix))
+    sequences = ceil(job.workload.sequences / job.world_size)
+    return min(max(needed, job.fewest_micro_batches), sequences)
+
+
+def step_time(job: Job, choices: Choices) -> float:
+    """An estimate, in the time that one token takes."""
+    prefix, own = _share_of_a_rank(job, choices)
+    full = job.recipe.method == "full"
+    passes = 3 if full else 2  # with frozen weights, backward costs no more than forward
+    again = choices.recomputed_layers / job.shape.layers / passes
+    summing = SUMMING_COST["offloaded" if choices.offload else job.device] if full else 0
+    least = 0.0
+    if job.device == "gpu":
+        per_token = 2 * passes * job.parameters / job.hardware.matmul_rate
+        least = LAUNCH_SECONDS * job.shape.layers / per_token
+    times = []
+    for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
+        count = micro_batch_count(job, choices, load)
+        each = max(least, load * own / count + prefix + MICRO_BATCH_COST[job.device])
+        times.append(count * (each * (1 + again) + summing))
+    return sum(times) / len(times)

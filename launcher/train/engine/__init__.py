@@ -1,0 +1,1 @@
+"""The optimizer and its ranks. Only this folder imports DeepSpeed."""
