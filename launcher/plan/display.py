@@ -14,11 +14,12 @@ def show_plan(plan: Plan) -> None:
     job, choices = plan.job, plan.choices
     hardware = job.hardware
     zero = f"ZeRO-{choices.zero}" + (", optimizer offloaded" if choices.offload else "")
+    precision = choices.precision + (" with int8 frozen weights" if choices.int8 else "")
     recomputed = f"{choices.recomputed_layers} of {job.shape.layers} layers"
     lines = {
         "Training": f"{job.recipe.method}, {job.trained:,} trained of {job.parameters:,} "
         f"parameters, {job.workload.steps:,} step(s)",
-        "Engine": f"{job.world_size} {job.device.upper()} rank(s), {choices.precision}, {zero}",
+        "Engine": f"{job.world_size} {job.device.upper()} rank(s), {precision}, {zero}",
         "Batches": PATHS[choices.path] + (", prefixes shared" if choices.share_prefixes else ""),
         "Micro-batch": f"up to {max(choices.micro_batch_tokens, job.workload.longest):,} tokens, "
         f"about {plan.to_json()['gradient_accumulation']} per rank and step",

@@ -27,6 +27,8 @@ class Choices:
     micro_batch_tokens: int
     micro_batch_keys: int
     head_chunk: int  # target tokens whose logits exist at once
+    int8: bool = False  # frozen weights and their products; `precision` is the activations'
+    graph_sizes: tuple[int, ...] = ()  # padded micro-batch lengths that have a CUDA graph
 
     @property
     def width(self) -> int:

@@ -87,6 +87,7 @@ class Plan:
             "trained_parameters": job.trained,
             "steps": job.workload.steps,
             **asdict(self.choices),
+            "precision": "int8" if self.choices.int8 else self.choices.precision,
             "gradient_accumulation": micro_batch_count(job, self.choices),
             "peak_bytes": self.peak,
             "checkpoint_bytes": self.checkpoint_bytes,
@@ -140,11 +141,12 @@ def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
     on_gpu = job.device == "gpu"
     offloads = [run.offload] if run.offload != "auto" else [False, True] if on_gpu else [False]
     share, chunk = shares_prefixes(job, path), head_chunk(job)
+    int8 = job.recipe.train.precision == "int8"
     for offload in offloads:
         # Stage 0 can neither offload nor accumulate 16-bit gradients in fp32.
         needs_zero = offload or not trains_in_fp32(job.recipe, precision, run.zero)
         zero = max(run.zero, int(needs_zero))
-        base = Choices(path, precision, zero, offload, 0, False, share, 0, 0, chunk)
+        base = Choices(path, precision, zero, offload, 0, False, share, 0, 0, chunk, int8)
         yield [replace(base, recomputed_layers=count) for count in recomputed]
         if on_gpu and recomputed[-1]:
             yield [replace(base, recomputed_layers=recomputed[-1], offload_activations=True)]
