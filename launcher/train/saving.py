@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
 
-import deepspeed
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
@@ -21,6 +20,7 @@ from launcher.run.checkpoints import checkpoint_path, explain_write_errors, seal
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
 from launcher.train.engine.ranks import Ranks
+from launcher.train.engine.sharding import gathered
 from launcher.train.engine.state import save_state, whole_tensor
 from launcher.train.engine.zero import Engine
 
@@ -91,7 +91,7 @@ class Saver:
             yield from revert_weight_conversion(model, stored).items()
             return
         for name, tensor in stored.items():
-            with deepspeed.zero.GatheredParameters(tensor):
+            with gathered([tensor]):
                 yield name, tensor
 
     def _write_adapter(self, folder: Path | None) -> None:

@@ -3,14 +3,13 @@
 import gc
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from launcher.data import Dataset
 from launcher.errors import LaunchError
 from launcher.plan.memory import CUDA_CONTEXT
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
-from launcher.train.engine.ranks import Ranks
+from launcher.train.engine.ranks import Ranks, supports_fp16
 from launcher.train.engine.zero import Engine
 from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
@@ -28,7 +27,7 @@ def check_device(plan: Plan) -> None:
             "torch sees a GPU that `nvidia-smi` does not list, so its memory cannot be planned. "
             "Put NVIDIA's `nvidia-smi` on PATH, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         )
-    if plan.choices.precision == "fp16" and not get_accelerator().is_fp16_supported():
+    if plan.choices.precision == "fp16" and not supports_fp16():
         raise LaunchError("train.precision: this device cannot train in fp16. Set it to `auto`.")
 
 

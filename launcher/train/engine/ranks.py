@@ -9,6 +9,7 @@ from typing import TypeVar
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 Value = TypeVar("Value")
 # The others wait while rank 0 writes or verifies a checkpoint, which can be 100 GB.
@@ -47,6 +48,10 @@ class Ranks:
 
     def wait(self) -> None:
         self.any(False)
+
+
+def supports_fp16() -> bool:
+    return get_accelerator().is_fp16_supported()
 
 
 def join_ranks(on_gpu: bool) -> Ranks:
