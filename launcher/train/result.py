@@ -1,0 +1,86 @@
+"""What a trained model folder holds: an adapter or full weights, a tokenizer and settings."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from peft import get_peft_model_state_dict
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from launcher.files import json_bytes
+from launcher.model.writer import write_shards
+from launcher.plan.planner import Plan
+from launcher.run.folder import RunFolder
+from launcher.tokenizer import Tokenizer
+from launcher.train.engine.sharding import gathered
+from launcher.train.objective import Objective
+
+Master = Callable[[nn.Parameter], Tensor]  # a trained parameter, whole and in fp32
+
+
+class Result:
+    """Fills `final/`, `best/` or a checkpoint. The tokenizer and settings come from memory."""
+
+    def __init__(self, run: RunFolder, plan: Plan, objective: Objective, master: Master) -> None:
+        self.run, self.plan, self.objective, self.master = run, plan, objective, master
+        self.recipe = plan.job.recipe
+        self.tokenizer = Tokenizer.load(run.base)
+        self.settings = _settings_files(run.base, plan)
+
+    def write(self, folder: Path | None) -> None:
+        """Every rank calls this, since weights may have to be gathered. One has a folder."""
+        if self.recipe.method == "full":
+            write_shards(self._weights(), folder, "model")
+        else:
+            self._write_adapter(folder)
+        if folder:
+            self.tokenizer.write(folder)
+            for name, content in self.settings.items():
+                (folder / name).write_bytes(content)
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        model = self.objective.model
+        # A tied head is the embedding again. Buffers that the model stores go along.
+        once = dict(model.named_parameters()) | dict(model.named_buffers())
+        stored = {name: once[name] for name in model.state_dict() if name in once}
+        if self.plan.choices.zero < 3:
+            # Some architectures are laid out otherwise in memory than in their files.
+            yield from revert_weight_conversion(model, stored).items()
+            return
+        for name, tensor in stored.items():
+            with gathered([tensor]):
+                yield name, tensor
+
+    def _write_adapter(self, folder: Path | None) -> None:
+        objective = self.objective
+        masters = {p: self.master(p).cpu() for p in objective.parameters() if p.requires_grad}
+        if not folder:
+            return
+        named = objective.model.named_parameters(remove_duplicate=False)
+        tensors = {name: masters[p] for name, p in named if p in masters}
+        if objective.adapters is not None:
+            tensors |= objective.bank.split(masters[objective.adapters])
+        tensors = get_peft_model_state_dict(objective.model, tensors, save_embedding_layers=False)
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        config = objective.model.peft_config["default"].to_dict()
+        config |= {
+            "base_model_name_or_path": str(self.run.base.absolute()),
+            "inference_mode": True,
+            "target_modules": sorted(config["target_modules"]),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
+
+
+def _settings_files(base: Path, plan: Plan) -> dict[str, bytes]:
+    method, precision = plan.job.recipe.method, plan.choices.precision
+    paths = [base / "generation_config.json", *(base.glob("*.py") if method == "full" else [])]
+    contents = {path.name: path.read_bytes() for path in paths if path.exists()}
+    contents["launch.json"] = json_bytes({"method": method, "precision": precision})
+    if method == "full":
+        config = json.loads((base / "config.json").read_bytes())
+        dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]
+        contents["config.json"] = json_bytes(config | {"dtype": dtype, "torch_dtype": dtype})
+    return contents
