@@ -72,9 +72,9 @@ def chat(
     trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model through the template that it was trained with."""
-    from launcher.export.source import open_source
+    from launcher.inference.result import open_result
 
-    with open_source(run, for_chat=True, trust_remote_code=trust_remote_code) as source:
+    with open_result(run, for_chat=True, trust_remote_code=trust_remote_code) as result:
         from launcher.inference import chat as talking  # after the checks, since it imports torch
 
-        talking.chat(source, prompt, system, talking.Sampling(max_tokens, temperature))
+        talking.chat(result, prompt, system, talking.Sampling(max_tokens, temperature))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, free_folder, free_gguf_paths
-from launcher.export.source import open_source, read_tokenizer
 from launcher.imports import require
+from launcher.inference.result import open_result, read_tokenizer
 
 DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("fp16", "bf16", "q8_0", "fp32")}
 SPELLINGS = {
@@ -32,16 +32,16 @@ def export_model(
             return export_megatron(read_tokenizer(name), free_folder(out), tensor_parallel)
         if kind == "merged":
             folder = free_folder(out)
-            with open_source(name, near=folder, trust_remote_code=trust_remote_code) as source:
+            with open_result(name, near=folder, trust_remote_code=trust_remote_code) as result:
                 from launcher.export.merged import export_merged
 
-                return export_merged(source, folder, dtype)
+                return export_merged(result, folder, dtype)
         require("gguf", "--format gguf")
         path, modelfile = free_gguf_paths(out)
-        with open_source(name, near=path, trust_remote_code=trust_remote_code) as source:
+        with open_result(name, near=path, trust_remote_code=trust_remote_code) as result:
             from launcher.export.gguf.writer import export_gguf
 
-            return export_gguf(source, path, modelfile, dtype or "fp16")
+            return export_gguf(result, path, modelfile, dtype or "fp16")
     except OSError as error:
         raise LaunchError(
             f"{error.filename or out}: {error.strerror or error}. Nothing was exported. "

@@ -13,7 +13,7 @@ from sentencepiece import SentencePieceProcessor
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, new_folder
 from launcher.export.rules import Rules
-from launcher.export.source import TokenizerSource
+from launcher.inference.result import FoundTokenizer
 from launcher.tokenizer.byte_level import merges_file
 from launcher.tokenizer.spm import PROTO
 
@@ -30,7 +30,7 @@ class Kind:
     reader: Callable[[Path], tuple[Encoder, int, int | None]]  # also the size and the end id
 
 
-def export_megatron(source: TokenizerSource, out: Path, tensor_parallel: int) -> Exported:
+def export_megatron(source: FoundTokenizer, out: Path, tensor_parallel: int) -> Exported:
     tokenizer, rows = source.tokenizer, source.rows
     rules = Rules(tokenizer)
     expected = _expected(rules, source.is_converted)

@@ -11,12 +11,10 @@ import torch
 from rich.progress import track
 
 from launcher.errors import LaunchError
-from launcher.export.loading import merge_in_memory, quantized_weights, through_nf4
-from launcher.export.source import Source, read_json
+from launcher.inference.loading import merge_in_memory, quantized_weights, through_nf4
+from launcher.inference.result import Result, read_json
 from launcher.model import adapter as adapters
-from launcher.model.headers import list_tensors
-from launcher.model.weights import DTYPES, STORED, read_tensor
-from launcher.preflight.adapter import adapter_entry
+from launcher.model.weights import DTYPES, LazyTensor, open_tensors
 from launcher.report.terminal import console
 
 # An adapter that sets any other option is left to PEFT, so a new option cannot be merged wrongly.
@@ -32,13 +30,6 @@ HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class LazyTensor:
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # as stored; a tensor that the adapter changes loads as fp32
-    load: Callable[[], torch.Tensor]
-
-
-@dataclass(frozen=True)
 class Model:
     config: dict[str, Any]
     tensors: dict[str, LazyTensor]
@@ -48,31 +39,31 @@ class Model:
 Edit = Callable[[torch.Tensor], torch.Tensor]
 
 
-def open_model(source: Source) -> Model:
-    if source.config.get("quantization_config"):
+def open_model(result: Result) -> Model:
+    if result.config.get("quantization_config"):
         raise LaunchError(
             "config.json: the model is stored quantized (`quantization_config`), so it can be "
             "neither merged nor converted. Export from its unquantized weights."
         )
-    tensors = _stored(source.base)
-    if source.adapter is None:
-        return Model(source.config, tensors, [])
-    quantized = quantized_weights(source) if source.is_quantized else {}
-    edits = _plain_lora_edits(source.adapter, tensors, source.config)
+    tensors = open_tensors(result.base)
+    if result.adapter is None:
+        return Model(result.config, tensors, [])
+    quantized = quantized_weights(result) if result.is_quantized else {}
+    edits = _plain_lora_edits(result.adapter, tensors, result.config)
     for name in quantized:
         if edits is None or (stored := _stored_name(name, tensors)) is None:
             edits = None
             break
-        rounding = partial(through_nf4, DTYPES[source.training["precision"]], quantized[name])
+        rounding = partial(through_nf4, DTYPES[result.provenance.precision], quantized[name])
         edits.setdefault(stored, []).insert(0, rounding)
     if edits is None:
-        folder = merge_in_memory(source)
+        folder = merge_in_memory(result)
         note = "PEFT merged this adapter with the whole model in memory: it is not a plain LoRA."
-        return Model(read_json(folder / "config.json"), _stored(folder), [note])
+        return Model(read_json(folder / "config.json"), open_tensors(folder), [note])
     for name, steps in edits.items():
         base = tensors[name]
         tensors[name] = LazyTensor(base.shape, base.dtype, partial(_edited, base, steps))
-    return Model(source.config, tensors, [])
+    return Model(result.config, tensors, [])
 
 
 def each_tensor(tensors: Mapping[str, LazyTensor]) -> Iterable[tuple[str, LazyTensor]]:
@@ -92,18 +83,6 @@ def finite_as(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     if not torch.equal(cast.isinf(), tensor.isinf()):  # old attention masks store -inf
         raise LaunchError(f"{name} has values too large for {dtype}. Use --dtype bf16.")
     return cast
-
-
-def _stored(folder: Path, entry: str | None = None) -> dict[str, LazyTensor]:
-    tensors = {}
-    for name, info in list_tensors(folder, entry).items():
-        if info.dtype not in STORED:
-            raise LaunchError(
-                f"{info.file.name}: {name} is stored as {info.dtype}, which cannot be exported. "
-                "Export from the model's unquantized weights."
-            )
-        tensors[name] = LazyTensor(info.shape, STORED[info.dtype], partial(read_tensor, info))
-    return tensors
 
 
 def _edited(base: LazyTensor, edits: list[Edit]) -> torch.Tensor:
@@ -131,7 +110,7 @@ def _plain_lora_edits(
     rank = options["r"]
     scale = options["lora_alpha"] / (math.sqrt(rank) if options.get("use_rslora") else rank)
     may_be_tied = config.get("tie_word_embeddings", True)
-    parts = _stored(adapter, adapter_entry(adapter))
+    parts = open_tensors(adapter, adapters.weights_entry(adapter))
 
     edits: dict[str, list[Edit]] = {}
     for key, part in parts.items():

@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 
 from launcher.data import encode_prompt
 from launcher.errors import LaunchError
-from launcher.export.loading import load_model
-from launcher.export.source import Source
+from launcher.inference.loading import load_model
+from launcher.inference.result import Result
 from launcher.model.headers import list_tensors
 from launcher.model.weights import DTYPES
 from launcher.report.terminal import console
@@ -29,16 +29,16 @@ class Sampling:
     temperature: float  # 0 is greedy
 
 
-def chat(source: Source, prompt: str | None, system: str | None, sampling: Sampling) -> None:
+def chat(result: Result, prompt: str | None, system: str | None, sampling: Sampling) -> None:
     """Answer `prompt`, or else each line of standard input as one conversation."""
-    system = source.system if system is None else system
+    system = result.system if system is None else system
     opening = [{"role": "system", "content": system}] if system else []
-    if source.tokenizer.chat_template is None:
+    if result.tokenizer.chat_template is None:
         raise LaunchError(
-            f"{source.adapter or source.folder}: has no chat template. "
+            f"{result.adapter or result.folder}: has no chat template. "
             "Save the one that it was trained with there, as chat_template.jinja."
         )
-    model = _load(source)
+    model = _load(result)
     turns: list[dict[str, str]] = []
     for question in [prompt] if prompt is not None else _questions():
         if question == "/new" and prompt is None:
@@ -46,7 +46,7 @@ def chat(source: Source, prompt: str | None, system: str | None, sampling: Sampl
             continue
         turns.append({"role": "user", "content": question})
         context = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
-        while len(ids := encode_prompt(source.tokenizer, opening + turns)) >= context:
+        while len(ids := encode_prompt(result.tokenizer, opening + turns)) >= context:
             if len(turns) == 1:
                 raise LaunchError(
                     f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. "
@@ -54,22 +54,22 @@ def chat(source: Source, prompt: str | None, system: str | None, sampling: Sampl
                 )
             del turns[:2]
             console.print("(the context is full, so the oldest exchange is forgotten)")
-        answer = _answer(model, source, ids, sampling, context - len(ids))
+        answer = _answer(model, result, ids, sampling, context - len(ids))
         turns.append({"role": "assistant", "content": answer})
 
 
-def _load(source: Source) -> Any:
+def _load(result: Result) -> Any:
     if torch.cuda.is_available():
         fast = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        dtype = DTYPES[source.training.get("precision", fast)]
-        model = load_model(source, dtype, "auto", in_4bit=source.is_quantized)
+        dtype = DTYPES[result.provenance.precision or fast]
+        model = load_model(result, dtype, "auto", in_4bit=result.is_quantized)
     else:
         # Most CPUs are far slower in bf16, so it is only for a model that does not fit otherwise.
-        weights = sum(math.prod(tensor.shape) for tensor in list_tensors(source.base).values())
+        weights = sum(math.prod(tensor.shape) for tensor in list_tensors(result.base).values())
         fits = 4 * weights < 0.8 * psutil.virtual_memory().available
-        model = load_model(source, DTYPES["fp32" if fits else "bf16"], "cpu", in_4bit=False)
+        model = load_model(result, DTYPES["fp32" if fits else "bf16"], "cpu", in_4bit=False)
     # The folder's penalties and sampling would fill in for whatever is not passed to generate().
-    inner = model.get_base_model() if source.adapter else model
+    inner = model.get_base_model() if result.adapter else model
     inner.generation_config = GenerationConfig()
     return model.eval()
 
@@ -89,8 +89,8 @@ def _questions() -> Iterator[str]:
             yield line
 
 
-def _answer(model: Any, source: Source, ids: list[int], sampling: Sampling, room: int) -> str:
-    printer = _Printer(source, ids)
+def _answer(model: Any, result: Result, ids: list[int], sampling: Sampling, room: int) -> str:
+    printer = _Printer(result, ids)
     options: dict[str, Any] = {"do_sample": sampling.temperature > 0}
     if sampling.temperature:
         options["temperature"] = sampling.temperature
@@ -101,8 +101,8 @@ def _answer(model: Any, source: Source, ids: list[int], sampling: Sampling, room
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=min(sampling.max_tokens, room),
-            eos_token_id=source.stop_ids or None,
-            pad_token_id=next(iter(source.stop_ids), 0),
+            eos_token_id=result.stop_ids or None,
+            pad_token_id=next(iter(result.stop_ids), 0),
             streamer=printer,
             **options,
         )
@@ -119,8 +119,8 @@ def _answer(model: Any, source: Source, ids: list[int], sampling: Sampling, room
 class _Printer:
     """transformers' streamer protocol. It prints each token as soon as it completes a character."""
 
-    def __init__(self, source: Source, prompt_ids: list[int]) -> None:
-        self._source = source
+    def __init__(self, result: Result, prompt_ids: list[int]) -> None:
+        self._source = result
         # Primed with the prompt, so that the answer's first space is decoded as in its context.
         self._decoder = DecodeStream(prompt_ids[-8:], skip_special_tokens=False)
         self.text, self.count, self.stopped = "", 0, False

@@ -1,48 +1,64 @@
-"""An adapter names its base by absolute path, for stock PEFT. Moving a run leaves that stale."""
+"""A PEFT adapter's folder, and the way from it to its base model."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, write_whole
-from launcher.run.folder import RunFolder
+from launcher.model.provenance import Provenance
 
 CONFIG = "adapter_config.json"
 BASE_KEY = "base_model_name_or_path"
+ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def base_of(adapter_folder: Path) -> Path:
-    """The base model's folder: that of the run around the adapter, else the one that it names."""
-    path = adapter_folder / CONFIG
+def is_adapter(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def weights_entry(folder: Path) -> str:
+    return next((name for name in ENTRIES if (folder / name).exists()), ENTRIES[0])
+
+
+def read_options(folder: Path) -> dict[str, Any]:
     try:
-        config = dict(json.loads(path.read_bytes()))
+        return dict(json.loads((folder / CONFIG).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise LaunchError(f"{path}: cannot be read ({error}). Use another checkpoint.") from error
-    named = config.get(BASE_KEY)
-    run = RunFolder.containing(adapter_folder)
-    if run is None:
-        if isinstance(named, str) and named and Path(named).is_dir():
-            return Path(named)
         raise LaunchError(
-            f"{path}: the adapter's base model, {named}, is not a folder on this machine. "
-            f"Keep the adapter in its run folder, or set `{BASE_KEY}` to the model's folder."
-        )
-    if named != str(run.base):
-        with suppress(OSError):  # a read-only run can still be used
-            write_whole(path, json_bytes(config | {BASE_KEY: str(run.base)}))
-    return run.base
+            f"{folder / CONFIG}: cannot be read ({error}). Use another checkpoint."
+        ) from error
 
 
-def mend_adapters(run: RunFolder) -> None:
-    """Point every adapter of a run at its base, wherever the run now lies."""
-    for path in [*run.final.glob(CONFIG), *run.checkpoints.glob(f"step-*/{CONFIG}")]:
-        with suppress(LaunchError):  # damage is for the checksums to report
-            base_of(path.parent)
+def find_base(folder: Path, run_base: Path | None = None) -> Path | str:
+    """The adapter's base model: a folder on this machine, or else a name to try on the Hub.
+
+    `run_base` is the base of the run around the adapter. It wins, because a run may have been
+    moved. Next is the model that the adapter names, and last the one that its run began with.
+    """
+    if run_base:
+        return run_base
+    names = [read_options(folder).get(BASE_KEY), Provenance.read(folder).model]
+    named = [name for name in names if name and isinstance(name, str)]
+    for place in (place for name in named for place in (folder / name, Path(name))):
+        with suppress(OSError, ValueError):  # the name need not be a valid path
+            if (place / "config.json").is_file():
+                return place.resolve()
+    return min(named, key=lambda name: Path(name).is_absolute(), default="")
+
+
+def set_base(base: Path, *folders: Path) -> None:
+    """Point the adapters among `folders` at `base`. Stock PEFT follows only this absolute path."""
+    for folder in filter(is_adapter, folders):
+        # A read-only run can still be used, and damage is for the checksums to report.
+        with suppress(OSError, LaunchError):
+            if (options := read_options(folder)).get(BASE_KEY) != str(base):
+                write_whole(folder / CONFIG, json_bytes(options | {BASE_KEY: str(base)}))
 
 
 def without_base(content: bytes) -> bytes:
-    """An adapter's config in a form that mending leaves alone, for checksums."""
+    """An adapter's config without the key that `set_base` changes, for checksums."""
     try:
         return json.dumps(json.loads(content) | {BASE_KEY: None}, sort_keys=True).encode()
     except (ValueError, TypeError):

@@ -11,7 +11,7 @@ from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, write_whole
 from launcher.imports import require
-from launcher.model.adapter import mend_adapters
+from launcher.model.adapter import set_base
 from launcher.model.shape import shape_of_folder
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
@@ -56,7 +56,7 @@ def _prepare(request: Request, check_fit: Check) -> bool:
     with explain_write_errors(run):
         before = load_recipe(run.recipe) if run.recipe.exists() and not request.overwrite else None
         if before and _can_reuse(before, recipe, run):
-            mend_adapters(run)
+            set_base(run.base, run.final, run.best, *run.checkpoints.glob("step-*"))
             if run.final.is_dir():
                 return False
             verify_unchanged(run.base)

@@ -1,33 +1,16 @@
-"""A PEFT adapter's folder: finding its base, and that the rows of its tokens exist somewhere."""
+"""A PEFT adapter's folder: checking that the rows of its tokens exist somewhere."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.hub import ADAPTER_ENTRIES
+from launcher.model.adapter import CONFIG
 from launcher.model.headers import TensorInfo, list_tensors
 from launcher.preflight.draft import Draft
-from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.findings import Check, Findings, Refused
 from launcher.preflight.source import Source
 from launcher.preflight.tables import EMBEDDING, find_table
 from launcher.preflight.tokenizer_checks import check_tokenizer
-from launcher.run.folder import RunFolder
-
-ADAPTER_CONFIG = "adapter_config.json"
-BASE_KEY = "base_model_name_or_path"
-
-
-def adapter_entry(folder: Path) -> str:
-    return next((name for name in ADAPTER_ENTRIES if (folder / name).exists()), ADAPTER_ENTRIES[0])
-
-
-def find_base(folder: Path, adapter: Json) -> Path | None:
-    """The base on this machine. A Hub id is not followed, since nobody here asked for it."""
-    run, named = RunFolder.containing(folder), adapter.get(BASE_KEY)
-    places = [run.base] if run else []
-    if named and isinstance(named, str) and len(named) < 255 and "\0" not in named:
-        places += [folder / named, Path(named)]
-    return next((path.resolve() for path in places if (path / "config.json").is_file()), None)
 
 
 def check_adapter_rows(
@@ -53,6 +36,6 @@ def check_adapter_rows(
         message = (
             f"The tokenizer has {len(lost)} tokens that the base model lacks, from "
             f"{draft.text_of(lost[0])!r} on, and the adapter does not store their rows. Name the "
-            f"resized base in {ADAPTER_CONFIG}, or train again."
+            f"resized base in {CONFIG}, or train again."
         )
         raise Refused(Check.ADAPTER, entry, message)

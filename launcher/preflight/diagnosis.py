@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.hub import Location, locate
+from launcher.model import adapter as adapters
 from launcher.model.headers import ENTRIES, TensorInfo, list_tensors
 from launcher.preflight import adapter
 from launcher.preflight.architecture import (
@@ -24,6 +25,7 @@ from launcher.preflight.rows import RowPlan, check_fit, check_rows
 from launcher.preflight.source import FETCH_AGAIN, Source, is_id
 from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
 from launcher.preflight.vocabulary import FILES, LAYOUT
+from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.layout import TokenizerError
 
@@ -121,7 +123,7 @@ def inspect(
         with _as_refusals(str(model)):
             location = locate(str(model))
             source, training = Source.of(location.folder), settings is not None
-            if adapter.ADAPTER_CONFIG in source and CONFIG not in source:
+            if adapters.CONFIG in source and CONFIG not in source:
                 repair = _inspect_adapter(location, source, findings, training)
             else:
                 config = read_config(source, findings)
@@ -207,24 +209,26 @@ def _inspect_adapter(
         message = (
             "This is an adapter. Merge it with `launch export --format merged`, and train that."
         )
-        raise Refused(Check.ADAPTER, adapter.ADAPTER_CONFIG, message)
-    folder, settings = location.folder, source.settings(adapter.ADAPTER_CONFIG, findings)
+        raise Refused(Check.ADAPTER, adapters.CONFIG, message)
+    folder, settings = location.folder, source.settings(adapters.CONFIG, findings)
     if missing := location.missing_weights():
         location.download(missing)
-    entry = adapter.adapter_entry(folder)
+    entry = adapters.weights_entry(folder)
     tensors = list_tensors(folder, entry)
-    base = adapter.find_base(folder, settings)
+    run = RunFolder.containing(folder)
+    found = adapters.find_base(folder, run.base if run else None)
+    base = found if isinstance(found, Path) else None
     config = read_config(Source.of(base), Findings()) if base else {}
     own_tokenizer = base is None or any(name in source for name in FILES)
     files = tokenizer_source(source, None if own_tokenizer else str(base))
     draft = check_tokenizer(files, config, findings, None)
     if base:
         adapter.check_adapter_rows(tensors, entry, base, draft)
-        settings[adapter.BASE_KEY] = str(base)
+        settings[adapters.BASE_KEY] = str(base)
     else:
-        message = f"Its base, {settings.get(adapter.BASE_KEY)}, is not here and is not checked."
-        findings.note(Check.ADAPTER, adapter.ADAPTER_CONFIG, message)
-    written = {adapter.ADAPTER_CONFIG: settings}
+        message = f"Its base, {settings.get(adapters.BASE_KEY)}, is not here and is not checked."
+        findings.note(Check.ADAPTER, adapters.CONFIG, message)
+    written = {adapters.CONFIG: settings}
     count = max(dimension(config, "rows") or 0, draft.end)
     if GENERATION in source:
         written[GENERATION] = check_generation(source, {}, draft, count)

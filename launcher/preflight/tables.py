@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.files import json_bytes
 from launcher.model.headers import TensorInfo
-from launcher.preflight.source import parse_json
+from launcher.model.writer import with_rows, write_file
 
 EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embeddings?|tok_embeddings|tokens_embed)"
@@ -20,7 +19,6 @@ HEAD = re.compile(
 )
 OTHER_SENSES = re.compile(r"vis(ion|ual)|audio|image|speech|(^|\.)encoder\.embed|mtp|layers\.\d")
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-CHUNK = 16 * 2**20
 Rows = Mapping[int, np.ndarray]
 
 
@@ -67,30 +65,13 @@ def rewrite(
     """Write a weight file anew with some rows replaced, or appended past a table's end."""
     if path.suffix == ".bin":
         return _rewrite_pickled(path, out, tensors, edits)
-    with path.open("rb") as source, out.open("wb") as target:
-        header = parse_json(source.read(int.from_bytes(source.read(8), "little")))
-        names = sorted(header.keys() - {"__metadata__"}, key=lambda n: header[n]["data_offsets"])
-        position = 0
-        for name in names:
-            size = tensors[name].nbytes
-            if name in edits:
-                rows = max(tensors[name].shape[0], max(edits[name]) + 1)
-                size = size // tensors[name].shape[0] * rows
-                header[name]["shape"][0] = rows
-            header[name]["data_offsets"] = [position, position := position + size]
-        encoded = json_bytes(header)
-        encoded += b" " * (-len(encoded) % 8)
-        target.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name in names:
-            begin, end = (8 + len(encoded) + offset for offset in header[name]["data_offsets"])
-            source.seek(tensors[name].offset)
-            target.seek(begin)
-            for done in range(0, tensors[name].nbytes, CHUNK):
-                target.write(source.read(min(CHUNK, tensors[name].nbytes - done)))
-            for row, values in edits.get(name, {}).items():
-                target.seek(begin + row * (end - begin) // header[name]["shape"][0])
-                target.write(_row_bytes(values, tensors[name].dtype))
-    return None
+    held = {name: tensor for name, tensor in tensors.items() if tensor.file == path}
+    edited = {
+        name: with_rows(tensor, {n: _row_bytes(v, tensor.dtype) for n, v in edits[name].items()})
+        for name, tensor in held.items()
+        if name in edits
+    }
+    return write_file(out, held | edited)
 
 
 def _rewrite_pickled(

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from peft import get_peft_model_state_dict
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.files import json_bytes
-from launcher.model.writer import write_shards
+from launcher.model.provenance import FILE_NAME, Provenance
+from launcher.model.writer import write_file, write_shards
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
@@ -63,8 +63,7 @@ class Result:
         if objective.adapters is not None:
             tensors |= objective.bank.split(masters[objective.adapters])
         tensors = get_peft_model_state_dict(objective.model, tensors, save_embedding_layers=False)
-        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        write_file(folder / "adapter_model.safetensors", tensors)
         config = objective.model.peft_config["default"].to_dict()
         config |= {
             "base_model_name_or_path": str(self.run.base.absolute()),
@@ -78,7 +77,7 @@ def _settings_files(base: Path, plan: Plan) -> dict[str, bytes]:
     method, precision = plan.job.recipe.method, plan.choices.precision
     paths = [base / "generation_config.json", *(base.glob("*.py") if method == "full" else [])]
     contents = {path.name: path.read_bytes() for path in paths if path.exists()}
-    contents["launch.json"] = json_bytes({"method": method, "precision": precision})
+    contents[FILE_NAME] = Provenance.of(plan.job.recipe, precision).to_bytes()
     if method == "full":
         config = json.loads((base / "config.json").read_bytes())
         dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]

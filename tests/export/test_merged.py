@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from launcher.errors import LaunchError
 from launcher.export import merged
 from launcher.export.formats import export_model
+from launcher.model import writer
 from launcher.preflight import inspect
 from tests.export.helpers import (
     TURN_END,
@@ -130,7 +131,7 @@ def test_a_16_bit_base_is_merged_in_the_precision_of_training(tmp_path, precisio
 
 
 def test_a_moved_run_gives_a_sharded_folder_that_needs_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr(merged, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 50_000)
     adapted = make_run(tiny_model(tmp_path / "source"), tmp_path / "first")
     (tmp_path / "first").rename(tmp_path / "run")
     merge(tmp_path)
@@ -191,14 +192,12 @@ def test_weights_that_would_not_be_finite_are_refused(tmp_path, value, message):
 
 
 def test_a_file_that_does_not_read_back_is_not_kept(tmp_path, monkeypatch):
-    write = merged._write_shard
-
-    def write_badly(path, tensors):
-        digests = write(path, tensors)
+    def write_badly(tensors, folder):
+        writer.write_shards(tensors, folder)
+        path = folder / "model.safetensors"
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
-        return digests
 
-    monkeypatch.setattr(merged, "_write_shard", write_badly)
+    monkeypatch.setattr(merged, "write_shards", write_badly)
     tiny_model(tmp_path / "model")
     with pytest.raises(LaunchError, match="did not read back"):
         merge(tmp_path, "model")

@@ -11,7 +11,8 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from launcher.export.gguf import Unconvertible
-from launcher.export.weights import LazyTensor, Model
+from launcher.export.weights import Model
+from launcher.model.weights import LazyTensor
 
 FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 OUTER = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}

@@ -17,8 +17,9 @@ from launcher.export.gguf.architecture import family_of, gguf_architecture
 from launcher.export.gguf.modelfile import modelfile
 from launcher.export.gguf.reader import StoredTensor, read_gguf
 from launcher.export.gguf.vocabulary import gguf_vocabulary
-from launcher.export.source import Source
-from launcher.export.weights import LazyTensor, each_tensor, finite_as, open_model
+from launcher.export.weights import each_tensor, finite_as, open_model
+from launcher.inference.result import Result
+from launcher.model.weights import LazyTensor
 
 KINDS = {
     "fp32": (Kind.F32, LlamaFileType.ALL_F32),
@@ -37,12 +38,12 @@ VALUE_TYPES = {
 QUANTIZE_ROWS = 256
 
 
-def export_gguf(source: Source, path: Path, modelfile_path: Path, dtype: str) -> Exported:
-    family_of(source.config)  # refuse before any work
-    model = open_model(source)
+def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) -> Exported:
+    family_of(result.config)  # refuse before any work
+    model = open_model(result)
     architecture = gguf_architecture(model)
     rows = architecture.tensors["token_embd.weight"].shape[0]
-    vocabulary = gguf_vocabulary(source.tokenizer, rows, source.stop_ids)
+    vocabulary = gguf_vocabulary(result.tokenizer, rows, result.stop_ids)
     matrix_kind, file_type = KINDS[dtype]
     fields: dict[str, Any] = {
         "general.architecture": architecture.name,
@@ -52,9 +53,9 @@ def export_gguf(source: Source, path: Path, modelfile_path: Path, dtype: str) ->
         **{f"{architecture.name}.{key}": value for key, value in architecture.settings.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.fields.items()},
     }
-    for name, template in source.tokenizer.chat_templates.items():
+    for name, template in result.tokenizer.chat_templates.items():
         fields["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
-    text, notes = modelfile(path.name, source.tokenizer, source.stop_ids, source.system)
+    text, notes = modelfile(path.name, result.tokenizer, result.stop_ids, result.system)
 
     with new_files(path, modelfile_path) as (draft, modelfile_draft):
         written = _write(draft, fields, architecture.tensors, matrix_kind)

@@ -11,36 +11,36 @@ from typing import Any
 import torch
 
 from launcher.errors import LaunchError
-from launcher.export.source import Source
 from launcher.imports import require
+from launcher.inference.result import Result
+from launcher.model import adapter as adapters
 from launcher.model.headers import list_tensors
 from launcher.model.weights import DTYPES, four_bit
-from launcher.preflight.adapter import adapter_entry
 
 
-def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:
+def load_model(result: Result, dtype: torch.dtype, device: str, *, in_4bit: bool) -> Any:
     """The base with its adapter on. Without `in_4bit`, 4-bit weights are held unpacked."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"dtype": dtype, "device_map": device}
-    rounded = quantized_weights(source) if source.is_quantized else {}
+    rounded = quantized_weights(result) if result.is_quantized else {}
     if rounded and in_4bit:
         options["quantization_config"] = four_bit(dtype)
-    _require_trust(source)
+    _require_trust(result)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        source.base, trust_remote_code=source.trust_remote_code, **options
+        result.base, trust_remote_code=result.trust_remote_code, **options
     )
     if not in_4bit:
         for name, transposed in rounded.items():
             weight = model.get_parameter(name).data
-            weight.copy_(through_nf4(DTYPES[source.training["precision"]], transposed, weight))
-    if source.adapter is None:
+            weight.copy_(through_nf4(DTYPES[result.provenance.precision], transposed, weight))
+    if result.adapter is None:
         return model
     from peft import PeftModel
 
     # An adapter from elsewhere may carry a whole embedding, grown for its new tokens.
-    stored = list_tensors(source.adapter, adapter_entry(source.adapter))
+    stored = list_tensors(result.adapter, adapters.weights_entry(result.adapter))
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding)
     if whole := [
@@ -48,18 +48,18 @@ def load_model(source: Source, dtype: torch.dtype, device: str, *, in_4bit: bool
     ]:
         model.resize_token_embeddings(whole[0].shape[0], mean_resizing=False)
     try:
-        return PeftModel.from_pretrained(model, source.adapter)
+        return PeftModel.from_pretrained(model, result.adapter)
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         cause = " ".join(str(error).split())[:400]
         raise LaunchError(
-            f"{source.adapter}: PEFT cannot put this adapter on its base model: {cause}"
+            f"{result.adapter}: PEFT cannot put this adapter on its base model: {cause}"
         ) from error
 
 
-def merge_in_memory(source: Source) -> Path:
+def merge_in_memory(result: Result) -> Path:
     """Have PEFT merge the adapter in fp32, compare the logits, and save into the scratch folder."""
-    model = load_model(source, torch.float32, "cpu", in_4bit=False).eval()
-    ids = torch.tensor([source.tokenizer.backend.encode("A short text, 123.").ids])
+    model = load_model(result, torch.float32, "cpu", in_4bit=False).eval()
+    ids = torch.tensor([result.tokenizer.backend.encode("A short text, 123.").ids])
     with torch.no_grad():
         expected = model(input_ids=ids).logits
         head = _innermost(model.get_output_embeddings())
@@ -70,7 +70,7 @@ def merge_in_memory(source: Source) -> Path:
         try:
             merged = model.merge_and_unload()
         except (AttributeError, NotImplementedError, ValueError, TypeError) as error:
-            raise LaunchError(f"{source.adapter}: PEFT cannot merge it: {error}") from error
+            raise LaunchError(f"{result.adapter}: PEFT cannot merge it: {error}") from error
         head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
         merged.config.tie_word_embeddings = was_tied and head.weight.equal(embedding.weight)
         if merged.config.tie_word_embeddings:
@@ -78,23 +78,23 @@ def merge_in_memory(source: Source) -> Path:
         error_size = (merged(input_ids=ids).logits - expected).abs().max()
     if not error_size <= 1e-3 * max(1, expected.abs().max()):
         raise LaunchError(
-            f"{source.adapter}: merging changes the model's logits by {error_size:.2g}, so this "
+            f"{result.adapter}: merging changes the model's logits by {error_size:.2g}, so this "
             "kind of adapter cannot be merged. Load it with PEFT instead."
         )
-    merged.save_pretrained(source.scratch / "merged")
-    return source.scratch / "merged"
+    merged.save_pretrained(result.scratch / "merged")
+    return result.scratch / "merged"
 
 
-def quantized_weights(source: Source) -> dict[str, bool]:
+def quantized_weights(result: Result) -> dict[str, bool]:
     """The weights that QLoRA holds in 4 bits, and whether each is stored transposed."""
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.pytorch_utils import Conv1D
 
     require("bitsandbytes", "QLoRA")
-    _require_trust(source)
-    trust = {"trust_remote_code": source.trust_remote_code}
+    _require_trust(result)
+    trust = {"trust_remote_code": result.trust_remote_code}
     with torch.device("meta"):
-        config = AutoConfig.from_pretrained(source.base, **trust)
+        config = AutoConfig.from_pretrained(result.base, **trust)
         model = AutoModelForCausalLM.from_config(config, **trust)
     kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # no public name has this
     return {
@@ -116,12 +116,12 @@ def through_nf4(precision: torch.dtype, transposed: bool, weight: torch.Tensor) 
     return rounded.T if transposed else rounded
 
 
-def _require_trust(source: Source) -> None:
+def _require_trust(result: Result) -> None:
     from transformers import CONFIG_MAPPING
 
-    if source.config.get("model_type") not in CONFIG_MAPPING and not source.trust_remote_code:
+    if result.config.get("model_type") not in CONFIG_MAPPING and not result.trust_remote_code:
         raise LaunchError(
-            f"config.json: transformers has no model type {source.config.get('model_type')!r}. "
+            f"config.json: transformers has no model type {result.config.get('model_type')!r}. "
             "If the folder has its own code and you trust it, add --trust-remote-code."
         )
 

@@ -15,7 +15,7 @@ from launcher import preflight
 from launcher.errors import LaunchError
 from launcher.hub import HUB_ID, locate
 from launcher.model import adapter as adapters
-from launcher.preflight.adapter import find_base
+from launcher.model.provenance import Provenance
 from launcher.preflight.source import Damaged, parse_json, read_bytes
 from launcher.preflight.source import Source as Files
 from launcher.preflight.tokenizer_checks import tokenizer_source
@@ -26,17 +26,16 @@ from launcher.run.checkpoints import checkpoint_path, damage_in, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
 
-TRAINING = "launch.json"  # how a checkpoint or final model was trained
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
-class Source:
+class Result:
     """A sound model: every folder here has passed the preflight, or was written by a run."""
 
     base: Path  # the config and the weights
     folder: Path  # the tokenizer and the generation settings
-    scratch: Path  # an empty folder that lasts as long as this source is open
+    scratch: Path  # an empty folder that lasts as long as this result is open
     adapter: Path | None = None
     run: RunFolder | None = None
     trust_remote_code: bool = False
@@ -62,15 +61,13 @@ class Source:
         return [index for index in dict.fromkeys(ids) if index is not None]
 
     @cached_property
-    def training(self) -> dict[str, Any]:
-        """The `method` and `precision` of training, where they were recorded."""
-        path = (self.adapter or self.folder) / TRAINING
-        return read_json(path) if path.exists() else {}
+    def provenance(self) -> Provenance:
+        return Provenance.read(self.adapter or self.folder)
 
     @property
     def is_quantized(self) -> bool:
         """Whether the adapter was trained against a 4-bit copy of the base."""
-        return self.adapter is not None and self.training.get("method") == "qlora"
+        return self.adapter is not None and self.provenance.method == "qlora"
 
     @cached_property
     def recipe(self) -> Recipe | None:
@@ -88,7 +85,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class TokenizerSource:
+class FoundTokenizer:
     tokenizer: Tokenizer
     rows: int | None  # of the model's embedding
     is_converted: bool  # tokenizer.json was made just now, so another file is the original
@@ -102,13 +99,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def open_source(
+def open_result(
     name: str,
     *,
     near: Path | None = None,
     for_chat: bool = False,
     trust_remote_code: bool = False,
-) -> Iterator[Source]:
+) -> Iterator[Result]:
     """Scratch files go beside `near`, where there is room for a model and links are likely to work.
 
     A chat takes an unfinished run's newest checkpoint, and a model with no template gets the one
@@ -121,7 +118,8 @@ def open_source(
         folder = folder if run else locate(name).folder
         adapter = folder if (folder / adapters.CONFIG).is_file() else None
         if run:
-            base = adapters.base_of(adapter) if adapter else folder
+            adapters.set_base(run.base, folder)
+            base = run.base if adapter else folder
             if base == run.base:
                 preflight.verify_unchanged(base)
         else:
@@ -138,22 +136,22 @@ def open_source(
             folder = base = _repaired(model, settings, scratch / "base", trust_remote_code)
             if adapter and has_tokenizer:
                 folder = _repaired(name, None, scratch / "adapter", trust_remote_code)
-        yield Source(base, folder, scratch, adapter, run, trust_remote_code)
+        yield Result(base, folder, scratch, adapter, run, trust_remote_code)
 
 
-def read_tokenizer(name: str) -> TokenizerSource:
+def read_tokenizer(name: str) -> FoundTokenizer:
     """The tokenizer alone, which may also be a folder with no model, or one vocabulary file."""
     run, folder = trained_folder(name)
     if run:
         rows = read_json(run.base / "config.json").get("vocab_size")
-        return TokenizerSource(Tokenizer.load(folder), rows, is_converted=False)
+        return FoundTokenizer(Tokenizer.load(folder), rows, is_converted=False)
     found = tokenizer_source(Files({}), name)
     if not folder.is_file() and ("config.json" in found or adapters.CONFIG in found):
         diagnosis = preflight.inspect(name, download_weights=False)
         tokenizer, rows = diagnosis.tokenizer, diagnosis.config.get("vocab_size")
     else:
         tokenizer, rows = preflight.inspect_tokenizer(name), None
-    return TokenizerSource(tokenizer, rows, is_converted="tokenizer.json" not in found)
+    return FoundTokenizer(tokenizer, rows, is_converted="tokenizer.json" not in found)
 
 
 def trained_folder(name: str, *, unfinished: bool = False) -> tuple[RunFolder | None, Path]:
@@ -200,8 +198,10 @@ def _newest_checkpoint(run: RunFolder, allowed: bool) -> Path:
 
 def _named_base(adapter: Path) -> str:
     """The folder or Hub id that an adapter from elsewhere was trained on."""
-    options = read_json(adapter / adapters.CONFIG)
-    if folder := find_base(adapter, options):
-        return str(folder)
-    named = options.get(adapters.BASE_KEY)
-    return str(named) if HUB_ID.fullmatch(str(named or "")) else str(adapters.base_of(adapter))
+    base = adapters.find_base(adapter)
+    if isinstance(base, str) and not HUB_ID.fullmatch(base):
+        raise LaunchError(
+            f"{adapter / adapters.CONFIG}: the adapter's base model, {base}, is not a folder on "
+            f"this machine. Set `{adapters.BASE_KEY}` to the model's folder or Hub id."
+        )
+    return str(base)

@@ -1,0 +1,41 @@
+"""`launch.json`: what a checkpoint or a final model needs to say about itself away from its run."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.errors import LaunchError
+from launcher.files import json_bytes
+
+if TYPE_CHECKING:
+    from launcher.recipe import Recipe
+
+FILE_NAME = "launch.json"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    method: str | None = None
+    precision: str | None = None
+    model: str | None = None  # the recipe's `model`: a Hub id or an absolute path
+    system: str | None = None  # the system prompt that training gave to examples without one
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, recipe: "Recipe", precision: str | None) -> "Provenance":
+        mode = dict(recipe.tokenizer.chat_template_kwargs)
+        return cls(recipe.method, precision, recipe.model, recipe.data.system, mode)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Provenance":
+        """Empty for a folder that launch did not write."""
+        path = folder / FILE_NAME
+        try:
+            stored = json.loads(path.read_bytes()) if path.exists() else {}
+            return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+        except (OSError, ValueError, TypeError) as error:
+            raise LaunchError(f"{path}: cannot be read ({error}). Copy it again.") from error
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(asdict(self))
