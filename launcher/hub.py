@@ -7,13 +7,19 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from launcher.model.headers import ENTRIES, read_index
-from launcher.preflight.findings import Check, Refused
+from launcher.errors import LaunchError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-COMPANIONS = ("LICENSE*", "NOTICE*", "USE_POLICY*", "*processor_config.json")
-SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "*.py", *COMPANIONS)
-ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+LICENSES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "*.py", *LICENSES)
+
+
+class Unavailable(LaunchError):
+    """A folder or a Hub repository cannot be had."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name}: {reason}")
+        self.name, self.reason = name, reason
 
 
 @contextmanager
@@ -24,7 +30,7 @@ def explain_hub_errors(repository: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except (OSError, errors.HTTPError, errors.HFValidationError) as error:
-        raise Refused(Check.MODEL_UNAVAILABLE, repository, _why(error, repository, kind)) from None
+        raise Unavailable(repository, _why(error, repository, kind)) from None
 
 
 def _why(error: BaseException, repository: str, kind: str) -> str:
@@ -67,17 +73,6 @@ class Location:
     repository: str | None = None
     listing: tuple[str, ...] = ()  # the repository's files; empty when the cache is all there is
 
-    def missing_weights(self) -> list[str]:
-        """The files of one weight format that are still to be downloaded."""
-        entry = next((name for name in (*ENTRIES, *ADAPTER_ENTRIES) if name in self.listing), None)
-        if entry is None:
-            return []
-        names = set(read_index(self.folder / entry).values()) if ".json" in entry else {entry}
-        if absent := sorted(names - set(self.listing)):
-            message = f"{entry} names it, and {self.repository} does not hold it."
-            raise Refused(Check.DAMAGED_WEIGHTS, absent[0], message)
-        return sorted(name for name in names if not (self.folder / name).exists())
-
     def download(self, names: list[str]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
@@ -96,9 +91,9 @@ def locate(model: str) -> Location:
     if model and path.is_dir():
         return Location(path)
     if path.is_file():
-        raise Refused(Check.MODEL_UNAVAILABLE, model, "It is a file. Name the model's folder.")
+        raise Unavailable(model, "It is a file. Name the model's folder.")
     if not HUB_ID.fullmatch(model):
-        raise Refused(Check.MODEL_UNAVAILABLE, model, "There is no such folder. Check the path.")
+        raise Unavailable(model, "There is no such folder. Check the path.")
     with explain_hub_errors(model):
         return _from_hub(model)
 
@@ -123,7 +118,7 @@ def _from_hub(repository: str) -> Location:
     first = min((name for name in small if "/" not in name), key="config.json".__ne__, default=None)
     if first is None:
         message = "It holds no config.json and no tokenizer. Name a transformers model."
-        raise Refused(Check.MODEL_UNAVAILABLE, repository, message)
+        raise Unavailable(repository, message)
     # Asking by branch records its commit in the cache, where an offline run looks for it.
     location = Location(Path(hf_hub_download(repository, first)).parent, repository, listing)
     location.download([name for name in small if not (location.folder / name).exists()])

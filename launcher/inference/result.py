@@ -16,7 +16,7 @@ from launcher.errors import LaunchError
 from launcher.hub import HUB_ID, locate
 from launcher.model import adapter as adapters
 from launcher.model.provenance import Provenance
-from launcher.preflight.source import Damaged, parse_json, read_bytes
+from launcher.model.reading import Damaged, parse_json, read_bytes
 from launcher.preflight.source import Source as Files
 from launcher.preflight.tokenizer_checks import tokenizer_source
 from launcher.recipe import Recipe

@@ -6,15 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from launcher.preflight.findings import Check, Refused
-from launcher.preflight.source import (
-    FETCH_AGAIN,
-    Damaged,
-    check_start,
-    is_id,
-    parse_json,
-    read_bytes,
-)
+from launcher.errors import LaunchError
+from launcher.model.reading import FETCH_AGAIN, Damaged, check_start, is_id, parse_json, read_bytes
 
 # In the order that transformers prefers them.
 ENTRIES = (
@@ -24,6 +17,12 @@ ENTRIES = (
     "pytorch_model.bin.index.json",
 )
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+class DamagedWeights(LaunchError):
+    def __init__(self, file: str, reason: str) -> None:
+        super().__init__(f"{file}: {reason}")
+        self.file, self.reason = file, reason
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def list_tensors(folder: Path, entry: str | None = None) -> dict[str, TensorInfo
         shards = any(folder.glob("*-of-*.safetensors")), any(folder.glob("*-of-*.bin"))
         name = ENTRIES[1] if shards[0] else ENTRIES[3] if shards[1] else ENTRIES[0]
         message = f"It is missing, so {folder} has no weights that can be loaded. {FETCH_AGAIN}"
-        raise Refused(Check.DAMAGED_WEIGHTS, name, message)
+        raise DamagedWeights(name, message)
     if not entry.endswith(".json"):
         return tensors_in(folder / entry)
     homes = read_index(folder / entry)
@@ -64,7 +63,7 @@ def list_tensors(folder: Path, entry: str | None = None) -> dict[str, TensorInfo
     for name, shard in homes.items():
         if name not in tensors:
             message = f"It lacks {name}, which {entry} places there. {FETCH_AGAIN}"
-            raise Refused(Check.DAMAGED_WEIGHTS, shard, message)
+            raise DamagedWeights(shard, message)
     return tensors
 
 
@@ -78,7 +77,7 @@ def read_index(path: Path) -> dict[str, str]:
             if not re.fullmatch(r"\w[\w .+-]{0,200}\.(safetensors|bin)", str(shard)):
                 raise Damaged(f"It names {shard!r}, which is not a weight file in this folder.")
     except Damaged as error:
-        raise Refused(Check.DAMAGED_WEIGHTS, path.name, f"{error} {FETCH_AGAIN}") from error
+        raise DamagedWeights(path.name, f"{error} {FETCH_AGAIN}") from error
     return homes
 
 
@@ -92,14 +91,14 @@ def tensors_in(path: Path) -> dict[str, TensorInfo]:
             file.seek(0)
             if path.suffix == ".safetensors":
                 return _safetensors(path, file)
-            from launcher.preflight.pickled import list_pickled
+            from launcher.model.pickled import list_pickled
 
             return {name: TensorInfo(path, *place) for name, place in list_pickled(file).items()}
     except Damaged as error:
-        raise Refused(Check.DAMAGED_WEIGHTS, path.name, f"{error} {FETCH_AGAIN}") from error
+        raise DamagedWeights(path.name, f"{error} {FETCH_AGAIN}") from error
     except OSError as error:
         message = f"It cannot be read: {error.strerror}."
-        raise Refused(Check.DAMAGED_WEIGHTS, path.name, message) from error
+        raise DamagedWeights(path.name, message) from error
 
 
 def _safetensors(path: Path, file: BinaryIO) -> dict[str, TensorInfo]:

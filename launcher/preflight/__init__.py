@@ -1,7 +1,5 @@
 """Checks on a model folder, each with its repair, and the proof that follows."""
 
-__lazy_modules__ = [f"launcher.preflight.{x}" for x in ("diagnosis", "display", "record", "write")]
-
 from launcher.preflight.diagnosis import Diagnosis, inspect, inspect_tokenizer
 from launcher.preflight.display import show
 from launcher.preflight.findings import Finding

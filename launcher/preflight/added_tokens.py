@@ -2,9 +2,9 @@
 
 import re
 
+from launcher.model.reading import is_id
 from launcher.preflight.draft import ADDED, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
-from launcher.preflight.source import is_id
 from launcher.preflight.vocabulary import LAYOUT, MODEL
 from launcher.tokenizer.layout import MATCHING_FLAGS, model_vocabulary
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 
 from launcher.model.headers import TensorInfo
+from launcher.model.reading import FETCH_AGAIN, is_id
 from launcher.preflight import installed
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.source import FETCH_AGAIN, Source, is_id
+from launcher.preflight.source import Source
 
 CONFIG = "config.json"
 SPELLINGS = {
@@ -79,6 +80,8 @@ def check_names(config: Json, findings: Findings, *, training: bool, trust_code:
         findings.repair(Check.ARCHITECTURE, CONFIG, message, declared, kind)
         config["model_type"] = kind
 
+    if "text_config" in config and str(config.get("model_type")) in installed.wrapper_classes():
+        return
     expected = causal.get(str(config.get("model_type")))
     if expected is None:
         if own_code and trust_code:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from launcher.hub import Location, locate
+from launcher.hub import Location, Unavailable, locate
 from launcher.model import adapter as adapters
-from launcher.model.headers import ENTRIES, TensorInfo, list_tensors
+from launcher.model.headers import ENTRIES, DamagedWeights, TensorInfo, list_tensors, read_index
+from launcher.model.reading import FETCH_AGAIN, is_id
 from launcher.preflight import adapter
 from launcher.preflight.architecture import (
     CONFIG,
@@ -22,7 +23,7 @@ from launcher.preflight.findings import Check, Finding, Findings, Json, Refused
 from launcher.preflight.generation import GENERATION, check_generation
 from launcher.preflight.record import Record
 from launcher.preflight.rows import RowPlan, check_fit, check_rows
-from launcher.preflight.source import FETCH_AGAIN, Source, is_id
+from launcher.preflight.source import Source
 from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
 from launcher.preflight.vocabulary import FILES, LAYOUT
 from launcher.run.folder import RunFolder
@@ -156,6 +157,10 @@ def _naming(model: str, finding: Finding) -> Refused:
 def _as_refusals(model: str) -> Iterator[None]:
     try:
         yield
+    except Unavailable as error:
+        raise Refused(Check.MODEL_UNAVAILABLE, error.name, error.reason) from None
+    except DamagedWeights as error:
+        raise Refused(Check.DAMAGED_WEIGHTS, error.file, error.reason) from None
     except OSError as error:
         message = f"It cannot be read: {error.strerror}."
         raise Refused(Check.MODEL_UNAVAILABLE, str(error.filename or model), message) from error
@@ -168,7 +173,7 @@ def _inspect_model(
     location: Location, source: Source, config: Json, draft: Draft, download: bool
 ) -> Repair:
     folder = location.folder
-    if download and (missing := location.missing_weights()):
+    if download and (missing := _missing_weights(location)):
         check_fit(draft, dimension(config, "rows") or draft.end, CONFIG)
         location.download(missing)
     entry, tensors = _read_weights(folder, draft.findings, required=download)
@@ -179,6 +184,18 @@ def _inspect_model(
     return Repair(folder, source, draft, draft.finish(), config, files, entry, tensors, rows)
 
 
+def _missing_weights(location: Location) -> list[str]:
+    """The files of one weight format that are still to be downloaded."""
+    entry = next((name for name in (*ENTRIES, *adapters.ENTRIES) if name in location.listing), None)
+    if entry is None:
+        return []
+    names = set(read_index(location.folder / entry).values()) if ".json" in entry else {entry}
+    if absent := sorted(names - set(location.listing)):
+        message = f"{entry} names it, and {location.repository} does not hold it."
+        raise Refused(Check.DAMAGED_WEIGHTS, absent[0], message)
+    return sorted(name for name in names if not (location.folder / name).exists())
+
+
 def _read_weights(
     folder: Path, findings: Findings, required: bool
 ) -> tuple[str, dict[str, TensorInfo]]:
@@ -186,15 +203,14 @@ def _read_weights(
     for entry in [name for name in ENTRIES if (folder / name).exists()] or [None]:  # type: ignore[list-item]
         try:
             tensors = list_tensors(folder, entry)
-        except Refused as refusal:
+        except DamagedWeights as refusal:
             refusals.append(refusal)
             continue
-        for finding in (refusal.finding for refusal in refusals):
-            findings.repair(
-                finding.check, finding.file, finding.message, "damaged", f"{entry} is used"
-            )
+        for damage in refusals:
+            outcome = f"{entry} is used"
+            findings.repair(Check.DAMAGED_WEIGHTS, damage.file, damage.reason, "damaged", outcome)
         return entry, tensors
-    if required or (folder / refusals[0].finding.file).exists():
+    if required or (folder / refusals[0].file).exists():
         raise refusals[0]
     findings.note(
         Check.DAMAGED_WEIGHTS, ENTRIES[0], "The weights are not here, so they are unchecked."
@@ -211,7 +227,7 @@ def _inspect_adapter(
         )
         raise Refused(Check.ADAPTER, adapters.CONFIG, message)
     folder, settings = location.folder, source.settings(adapters.CONFIG, findings)
-    if missing := location.missing_weights():
+    if missing := _missing_weights(location):
         location.download(missing)
     entry = adapters.weights_entry(folder)
     tensors = list_tensors(folder, entry)

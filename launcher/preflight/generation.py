@@ -1,9 +1,10 @@
 """The ids in config.json and generation_config.json, and generation's other settings."""
 
+from launcher.model.reading import is_id
 from launcher.preflight.architecture import CONFIG, text_config, with_defaults
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Findings, Json
-from launcher.preflight.source import Source, is_id
+from launcher.preflight.source import Source
 
 GENERATION = "generation_config.json"
 ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

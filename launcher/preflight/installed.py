@@ -39,6 +39,11 @@ def causal_classes() -> dict[str, str]:
 
 
 @cache
+def wrapper_classes() -> dict[str, str]:
+    return _pairs("modeling_auto.py", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
+
+
+@cache
 def tokenizer_classes() -> dict[str, str]:
     return _pairs("tokenization_auto.py", "TOKENIZER_MAPPING_NAMES")
 

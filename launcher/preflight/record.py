@@ -7,8 +7,8 @@ from pathlib import Path
 from launcher.errors import LaunchError
 from launcher.files import json_bytes
 from launcher.model.headers import ENTRIES
+from launcher.model.reading import Damaged, is_id, parse_settings, read_bytes
 from launcher.preflight.findings import Check, Json, Refused
-from launcher.preflight.source import Damaged, is_id, parse_settings, read_bytes
 from launcher.tokenizer.value import FILE_NAMES
 
 RECORD = "repair_record.json"

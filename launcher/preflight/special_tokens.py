@@ -2,11 +2,11 @@
 
 import re
 
+from launcher.model.reading import is_id
 from launcher.preflight.architecture import text_config
 from launcher.preflight.draft import NAMES_MAP, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
 from launcher.preflight.installed import GENERIC
-from launcher.preflight.source import is_id
 from launcher.preflight.stock import DEFAULT_NAMES, LLAMA_NAMES
 from launcher.preflight.vocabulary import LAYOUT
 from launcher.tokenizer.layout import library_errors, set_wrapping

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from launcher.model.reading import FETCH_AGAIN, Damaged, is_id, parse_json
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.source import FETCH_AGAIN, Damaged, Source, is_id, parse_json
+from launcher.preflight.source import Source
 from launcher.preflight.stock import apply_class_rules
 from launcher.tokenizer import byte_level
 from launcher.tokenizer.byte_level import RankFile

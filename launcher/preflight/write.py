@@ -7,19 +7,18 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, whole_folder
-from launcher.hub import COMPANIONS
+from launcher.model.companions import read_companions
 from launcher.model.headers import ENTRIES
+from launcher.model.reading import parse_json
 from launcher.preflight.diagnosis import Diagnosis, Repair
 from launcher.preflight.findings import Findings, Json
 from launcher.preflight.proof import prove
 from launcher.preflight.record import RECORD, Record, stamp
 from launcher.preflight.rows import RowPlan
-from launcher.preflight.source import parse_json
 from launcher.preflight.tables import rewrite
 from launcher.preflight.tokenizer_checks import compare_with_sentencepiece
 from launcher.tokenizer.value import FILE_NAMES
@@ -69,10 +68,8 @@ def _write_small_files(repair: Repair, folder: Path) -> None:
     repair.tokenizer.write(folder)
     for name, settings in repair.settings_files.items():
         (folder / name).write_bytes(repair.source.to_bytes(name, settings))
-    patterns = (*COMPANIONS, "*.py") if repair.config.get("auto_map") else COMPANIONS
-    for name, path in repair.source.paths.items():
-        if path.is_file() and any(fnmatch(name, pattern) for pattern in patterns):
-            shutil.copyfile(path, folder / name)
+    for name, content in read_companions(repair.folder).items():
+        (folder / name).write_bytes(content)
 
 
 def _write_weights(repair: Repair, rows: RowPlan, folder: Path) -> dict[str, tuple[Json, Json]]:

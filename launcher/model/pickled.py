@@ -9,7 +9,7 @@ import zipfile
 from collections import OrderedDict
 from typing import Any, BinaryIO, NamedTuple
 
-from launcher.preflight.source import Damaged, is_id
+from launcher.model.reading import Damaged, is_id
 
 LARGEST_PICKLE = 64 * 2**20
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
