@@ -25,7 +25,7 @@ RECIPE = Path(__file__).parents[1] / "recipes/llama7b_sft.yaml"
 
 def fill_with_weights(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_bytes()) | {"pad_token_id": None}
-    shapes = model_shape(config, {}).tensors
+    shapes = model_shape(config).tensors
     index = json.loads((folder / "pytorch_model.bin.index.json").read_bytes())
     shards = defaultdict(list)
     for name, shard in index["weight_map"].items():

@@ -1,98 +1,162 @@
-"""A model's dimensions, from its config and the headers of its weights."""
+"""A model's dimensions, from transformers' config class and the model on the meta device."""
+
+__lazy_modules__ = ["transformers"]
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.model.headers import list_tensors
+import transformers
 
-Shapes = Mapping[str, tuple[int, ...]]
-IN_A_LAYER = re.compile(r"\.\d+\.")
-NOT_A_PARAMETER = re.compile(r"(inv_freq|\.attn\.bias|masked_bias)$")
+from launcher.errors import LaunchError
+from launcher.model import skeleton
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    config: dict[str, Any]  # of the language model
-    tensors: dict[str, tuple[int, ...]]
+    """The part of a model that trains on text. Where layers differ, a size is the largest."""
+
+    model: Any  # on the meta device, without a wrapper's towers
+    config: dict[str, Any]  # of the language model, with its class's defaults filled in
+    tower_parameters: int = 0
+    quantization: dict[str, Any] | None = None  # of the weights as published
+
+    @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config()
 
     def setting(self, *names: str, default: int = 0) -> int:
-        """A size that architectures name differently."""
-        values = (self.config.get(name) for name in names)
-        return next((value for value in values if isinstance(value, int)), default)
+        """The first of these sizes that the config has, under transformers' common names."""
+        config = self.text_config
+        configs = config.per_layer_config if getattr(config, "is_heterogeneous", 0) else [config]
+        for name in names:
+            values = [getattr(each, name, None) for each in configs]
+            if sizes := [value for value in values if isinstance(value, int)]:
+                return max(sizes)
+        return default
 
-    @property
+    @cached_property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The parameters by their names in memory. A tied head is not listed again."""
+        return {name: tuple(weight.shape) for name, weight in self.model.named_parameters()}
+
+    @cached_property
     def parameters(self) -> int:
-        return sum(map(prod, self.tensors.values()))
+        return _count(self.model)
 
-    @property
+    @cached_property
+    def active_parameters(self) -> int:
+        """Those that multiply each token: no embedding tables, and only the chosen experts."""
+        stacked = sum(map(_count, self.expert_stacks.values()))
+        chosen = stacked * self.experts_per_token // max(1, self.experts)
+        head = self.vocabulary * self.hidden
+        return sum(map(_count, self.layer_modules)) - stacked + chosen + head
+
+    @cached_property
     def largest_tensor(self) -> int:
-        return max(map(prod, self.tensors.values()))
+        return max(weight.numel() for weight in self.model.parameters())
 
-    @property
-    def linears(self) -> dict[str, tuple[int, ...]]:
-        """The matrices inside the layers, by module name."""
-        return {
-            name.removesuffix(".weight"): size
-            for name, size in self.tensors.items()
-            if len(size) == 2 and name.endswith(".weight") and IN_A_LAYER.search(f".{name}")
-        }
+    @cached_property
+    def layer_modules(self) -> list[Any]:
+        return skeleton.layers_of(self.model)
 
     @property
     def layers(self) -> int:
-        return self.setting("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=1)
+        return max(1, len(self.layer_modules))
 
     @property
+    def layer_types(self) -> list[str]:
+        """Each layer's mixer, as transformers names it. Empty where the config does not say."""
+        return list(getattr(self.text_config, "layer_types", None) or [])
+
+    @cached_property
     def hidden(self) -> int:
-        return self.setting("hidden_size", "n_embd", "n_embed", "d_model", default=4096)
+        return self.setting("hidden_size") or self.model.get_input_embeddings().weight.shape[1]
 
-    @property
+    @cached_property
     def intermediate(self) -> int:
-        return self.setting("intermediate_size", "ffn_dim", "n_inner", default=4 * self.hidden)
+        """The width of a layer's MLP for one token, with that of the experts which it visits."""
+        return max(map(self._mlp_width, self.layer_modules), default=self.hidden)
 
-    @property
+    def _mlp_width(self, layer: Any) -> int:
+        attention = [m for m in layer.modules() if "Attention" in type(m).__name__]
+        outside = set(layer.modules()).difference(*(module.modules() for module in attention))
+        sizes = [linear_size(module) for module in outside if skeleton.is_linear(module)]
+        dense = max((inputs for inputs, outputs in sizes if outputs == self.hidden), default=0)
+        routed = any(map(skeleton.is_experts, outside))
+        return dense + routed * self.experts_per_token * self.expert_intermediate
+
+    @cached_property
     def heads(self) -> int:
-        return self.setting("num_attention_heads", "n_head", "n_heads", default=1)
+        return self.setting("num_attention_heads") or 1
 
-    @property
+    @cached_property
     def query_width(self) -> int:
-        return self.heads * self.setting("head_dim", default=self.hidden // self.heads)
+        return self.heads * (self.setting("qk_head_dim", "head_dim") or self.hidden // self.heads)
 
-    @property
+    @cached_property
     def key_width(self) -> int:
-        key_heads = self.setting("num_key_value_heads", default=self.heads)
-        return self.query_width * key_heads // self.heads
+        return self.query_width * (self.setting("num_key_value_heads") or self.heads) // self.heads
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
-        return self.setting("vocab_size", default=self.largest_tensor // self.hidden)
+        return self.model.get_output_embeddings().weight.shape[0]
+
+    @cached_property
+    def expert_stacks(self) -> dict[str, Any]:
+        """By module name, one for each layer that has experts."""
+        return {name: m for name, m in self.model.named_modules() if skeleton.is_experts(m)}
+
+    @cached_property
+    def experts(self) -> int:
+        """In one layer. 0 for a dense model."""
+        return max((len(stack.down_proj) for stack in self.expert_stacks.values()), default=0)
+
+    @cached_property
+    def experts_per_token(self) -> int:
+        if not self.experts:
+            return 0
+        stated = self.setting("num_experts_per_tok", "top_k_experts")
+        return stated or max(getattr(module, "top_k", 1) for module in self.model.modules())
+
+    @cached_property
+    def expert_intermediate(self) -> int:
+        stacks = self.expert_stacks.values()
+        return max((s.down_proj.shape[1 if s.is_transposed else 2] for s in stacks), default=0)
 
 
-def model_shape(config: Mapping[str, Any], tensor_shapes: Shapes) -> ModelShape:
-    tensors = {
-        name: tuple(size)
-        for name, size in (tensor_shapes or _shapes_without_weights(config)).items()
-        if not NOT_A_PARAMETER.search(name)
-    }
-    if config.get("tie_word_embeddings"):
-        tensors.pop("lm_head.weight", None)
-    return ModelShape(dict(config.get("text_config") or config), tensors)
+def linear_size(module: Any) -> tuple[int, int]:
+    """A linear layer's (inputs, outputs)."""
+    if isinstance(module, transformers.Conv1D):
+        return module.nx, module.nf
+    return module.in_features, module.out_features
 
 
-def shape_of_folder(folder: Path) -> ModelShape:
+def _count(module: Any) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelShape:
+    """`config` is config.json. `code` is the model's folder, only under `trust_remote_code`."""
+    transformers.logging.set_verbosity_error()
+    try:
+        model = skeleton.meta_model(skeleton.config_object(config, code), bool(code))
+    except Exception as error:  # a model's constructor, or its folder's code, may raise anything
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise LaunchError(
+            f"config.json: transformers {transformers.__version__} cannot build a language model "
+            f"from it ({cause}). Correct the file, install what the model needs, or choose "
+            "another model."
+        ) from error
+    whole = _count(model)
+    skeleton.drop_towers(model)
+    text = model.config.get_text_config().to_dict()
+    return ModelShape(model, text, whole - _count(model), config.get("quantization_config"))
+
+
+def shape_of_folder(folder: Path, trust_remote_code: bool = False) -> ModelShape:
     config = json.loads((folder / "config.json").read_bytes())
-    return model_shape(config, {name: t.shape for name, t in list_tensors(folder).items()})
-
-
-def _shapes_without_weights(config: Mapping[str, Any]) -> Shapes:
-    """For `.bin` weights on the Hub, whose headers cannot be read from afar."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    return model_shape(config, folder if trust_remote_code else None)

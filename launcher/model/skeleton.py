@@ -1,9 +1,31 @@
-"""A model without its weights, built by transformers on the meta device."""
+"""A model without its weights, built by transformers on the meta device, and a model's parts.
 
+The functions that find parts take a loaded model as well as one on the meta device.
+"""
+
+__lazy_modules__ = ["torch", "transformers"]
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+
+
+def config_object(config: Mapping[str, Any], code: Path | None = None) -> Any:
+    """The contents of config.json as transformers' class. `code` is a folder of trusted code."""
+    settings = copy.deepcopy(dict(config))
+    if code and (reference := (settings.get("auto_map") or {}).get("AutoConfig")):
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        config_class = get_class_from_dynamic_module(reference, code)
+    else:
+        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+    result = config_class.from_dict(settings)
+    result.name_or_path = str(code or "")  # where an auto class looks for the model's code
+    return result
 
 
 def auto_class(config: Any) -> Any:
@@ -21,10 +43,65 @@ def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
 
 def decoder_of(model: Any) -> Any:
     """The module that turns token ids into the hidden states that the head reads."""
-    return model.get_decoder()
+    decoder = model.get_decoder()
+    if decoder is model.get_output_embeddings():  # BERT's heirs call their head "decoder"
+        return model.base_model
+    return getattr(decoder, "base_model", decoder)  # some wrappers hold a whole causal LM
 
 
 def layers_of(model: Any) -> list[Any]:
-    count = model.config.get_text_config().num_hidden_layers
     lists = (m for m in decoder_of(model).modules() if isinstance(m, torch.nn.ModuleList))
-    return list(next((layers for layers in lists if len(layers) == count), []))
+    return list(max(lists, key=lambda found: sum(1 for _ in found.modules()), default=[]))
+
+
+def towers_of(model: Any) -> list[str]:
+    """The names of a wrapper's vision and audio parts, which text never passes through."""
+    if model.config.get_text_config() is model.config:
+        return []
+    text = {decoder_of(model), model.get_output_embeddings(), model.get_input_embeddings()}
+
+    def search(parent: Any, prefix: str) -> Iterator[str]:
+        for name, child in parent.named_children():
+            if not text.isdisjoint(child.modules()):
+                yield from () if child in text else search(child, f"{prefix}{name}.")
+            elif not _embeds_tokens(child):
+                yield prefix + name
+
+    return list(search(model, ""))
+
+
+def _embeds_tokens(module: Any) -> bool:
+    """Gemma 3n's projectors also embed a range of token ids, in every forward pass."""
+    has_table = any(isinstance(child, torch.nn.Embedding) for child in module.children())
+    return has_table and not isinstance(module, transformers.PreTrainedModel)
+
+
+def drop_towers(model: Any) -> None:
+    for name in towers_of(model):
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, None)
+
+
+def is_linear(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear | transformers.Conv1D)
+
+
+def is_experts(module: Any) -> bool:
+    """Whether this is a stack of experts behind transformers' `ExpertsInterface`."""
+    return "has_gate" in vars(module) and "is_transposed" in vars(module)
+
+
+def expert_matrices(experts: Any) -> tuple[str, str]:
+    """The names of the stack's two parameters: the way in, and the way out."""
+    return ("gate_up_proj" if experts.has_gate else "up_proj"), "down_proj"
+
+
+def routers_of(model: Any) -> set[str]:
+    """The names of the modules that choose experts, and of all modules inside them."""
+    return {
+        inner
+        for name, block in model.named_modules()
+        for child, router in block.named_children()
+        if child == "router" or (child == "gate" and hasattr(block, "experts"))
+        for inner, _ in router.named_modules(prefix=f"{name}.{child}")
+    }

@@ -64,9 +64,10 @@ def _shape_and_data(request: Request, scratch: Path) -> tuple[ModelShape, Datase
         if not any(key.startswith(PREPARED_FROM) for key in changed) and not file_changes(
             recipe, run
         ):
-            return shape_of_folder(run.base), open_data(run.data)
+            return shape_of_folder(run.base, recipe.trust_remote_code), open_data(run.data)
     diagnosis, dataset = read_sources(recipe, scratch / "data", download_weights=False)
-    return model_shape(diagnosis.config, diagnosis.tensor_shapes), dataset
+    code = diagnosis.repair.folder if recipe.trust_remote_code else None
+    return model_shape(diagnosis.config, code), dataset
 
 
 def _dispatch(request: Request, shape: ModelShape, dataset: Dataset) -> DryRun:

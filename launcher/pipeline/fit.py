@@ -10,7 +10,7 @@ from launcher.run.folder import RunFolder
 
 
 def plan_here(recipe: Recipe, folder: RunFolder, hardware: Hardware, world_size: int) -> Plan:
-    shape, dataset = shape_of_folder(folder.base), open_data(folder.data)
+    shape, dataset = shape_of_folder(folder.base, recipe.trust_remote_code), open_data(folder.data)
     return make_plan(recipe, shape, dataset, hardware, world_size)
 
 

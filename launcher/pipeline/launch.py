@@ -137,7 +137,9 @@ def _submit(request: Request) -> int:
     from launcher.plan.planner import checkpoint_bytes
 
     def check_fit(folder: RunFolder) -> None:
-        plan_for_job(recipe, shape_of_folder(folder.base), open_data(folder.data))
+        plan_for_job(
+            recipe, shape_of_folder(folder.base, recipe.trust_remote_code), open_data(folder.data)
+        )
 
     with owning(run):
         if not prepare(request, check_fit):
@@ -145,7 +147,9 @@ def _submit(request: Request) -> int:
         record_end(run, "stopped")  # unless the job is accepted
         with explain_write_errors(run):
             script = job.job_script(
-                recipe, run, checkpoint_bytes(recipe, shape_of_folder(run.base))
+                recipe,
+                run,
+                checkpoint_bytes(recipe, shape_of_folder(run.base, recipe.trust_remote_code)),
             )
             run.logs.mkdir(exist_ok=True)
             write_whole(run.job_script, script.encode())

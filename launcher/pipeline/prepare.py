@@ -67,7 +67,9 @@ def _prepare(request: Request, check_fit: Check) -> bool:
         steps = Steps(len(open_data(run.data).train), recipe.train, recipe.data.shuffle).total
         every = recipe.checkpoint.every
         keep = min(recipe.checkpoint.keep, steps // (1 if every == "auto" else every) + 1)
-        prove_can_save(run, checkpoint_bytes(recipe, shape_of_folder(run.base)), keep)
+        prove_can_save(
+            run, checkpoint_bytes(recipe, shape_of_folder(run.base, recipe.trust_remote_code)), keep
+        )
         forget_node_reports(run)
         update_state(
             run,

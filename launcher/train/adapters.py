@@ -7,7 +7,6 @@ model, that takes about as long as a fast GPU needs for the step itself.
 from collections.abc import Mapping
 from typing import Any
 
-import deepspeed
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
@@ -40,9 +39,7 @@ def add_adapters(model: Any, settings: LoraSettings, rows: list[int]) -> Any:
         trainable_token_indices={names[end]: rows for end in ends} if rows else None,
     )
     try:
-        # PEFT copies the rows to train, which under stage 3 are spread over the ranks.
-        with deepspeed.zero.GatheredParameters([end.weight for end in ends], enabled=bool(rows)):
-            return get_peft_model(model, config)
+        return get_peft_model(model, config)
     except ValueError as error:
         raise LaunchError(f"lora.targets: {error} Name linear layers only.") from error
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
-from transformers.integrations import HfDeepSpeedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from launcher.errors import LaunchError
 from launcher.model.headers import list_tensors
+from launcher.model.skeleton import auto_class, drop_towers
 from launcher.model.weights import DTYPES, STORED, four_bit, read_tensor
 from launcher.plan.planner import Plan
 from launcher.preflight import rows_to_train
 from launcher.train.adapters import add_adapters
-from launcher.train.engine.zero import deepspeed_config
+from launcher.train.engine.sharding import gathered, sharded_loading
 from launcher.train.objective import Objective
 
 LARGE_TENSOR = 2**20  # bytes
@@ -29,14 +29,12 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
     if recipe.method == "qlora":
         options["quantization_config"] = four_bit(dtype)
-    sharding = None
-    if plan.choices.zero == 3:  # while this object lives, transformers loads each rank's part only
-        sharding = HfDeepSpeedConfig(deepspeed_config(plan))
-    else:
+    if plan.choices.zero < 3:
         options["device_map"] = {"": device}
-    plain = not (sharding or recipe.method == "qlora" or recipe.trust_remote_code)
-    model, loading = _from_folder(base, options, convert_here=plain and device.type == "cpu")
-    del sharding
+    plain = not (plan.choices.zero == 3 or recipe.method == "qlora" or recipe.trust_remote_code)
+    with sharded_loading(plan):
+        model, loading = _from_folder(base, options, convert_here=plain and device.type == "cpu")
+    drop_towers(model)
     for module in model.modules():
         # On some CPUs bitsandbytes repacks a weight for good when it is first evaluated.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -48,7 +46,10 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
         )
     if recipe.method != "full":
         torch.manual_seed(recipe.train.seed)
-        model = add_adapters(model, recipe.lora, rows_to_train(base))
+        rows = rows_to_train(base)
+        tables = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
+        with gathered(dict.fromkeys(tables) if rows else []):  # PEFT copies the rows to train
+            model = add_adapters(model, recipe.lora, rows)
     return Objective(model, dtype, plan.choices).to(device).train()
 
 
@@ -62,13 +63,13 @@ def _from_folder(base: Path, options: dict[str, Any], convert_here: bool) -> Any
     large = {name for name, info in stored.items() if info.nbytes >= LARGE_TENSOR}
     to_convert = {name for name in large if stored[name].dtype in ("F32", "F16", "BF16")}
     # A model that is more than a language model is left to transformers to take apart.
-    config = AutoConfig.from_pretrained(base) if convert_here else None
+    config = AutoConfig.from_pretrained(base, trust_remote_code=options["trust_remote_code"])
     if (
-        config is None
+        not convert_here
         or config.sub_configs
         or all(STORED[stored[name].dtype] == dtype for name in to_convert)
     ):
-        return AutoModelForCausalLM.from_pretrained(base.absolute(), **options)
+        return auto_class(config).from_pretrained(base.absolute(), **options)
     # All is allocated first, so that the copies being read leave no holes in the heap.
     tensors = {name: torch.empty(stored[name].shape, dtype=dtype) for name in to_convert}
     for name, tensor in tensors.items():

@@ -31,7 +31,7 @@ ALPACA = Workload(
 
 @pytest.fixture(scope="module")
 def shape():
-    return model_shape(CONFIG, {})
+    return model_shape(CONFIG)
 
 
 def job(shape, name="llama7b_sft", *overrides, work=ALPACA, gpus=1, card=23.5, host=256):
