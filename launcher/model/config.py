@@ -1,9 +1,10 @@
 """A model's config, read by transformers' own classes. Nothing here needs torch."""
 
-import copy
+import json
 import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from launcher.model.reading import Json, is_id
@@ -45,12 +46,15 @@ def parse_config(values: Json) -> Any:
     """
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    values = copy.deepcopy(values)
-    if values.get("model_type") in CONFIG_MAPPING:
-        return CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    # Through a file, because only that path decodes floats such as {"__float__": "Infinity"}.
+    with TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(values))
+        if str(values.get("model_type")) in CONFIG_MAPPING:
+            return read_config(Path(folder))
+        config = PreTrainedConfig.from_json_file(Path(folder, CONFIG))
     if isinstance(values.get("text_config"), dict):
-        values["text_config"] = parse_config(values["text_config"])
-    return PreTrainedConfig.from_dict(values)
+        config.text_config = parse_config(values["text_config"])
+    return config
 
 
 def context_length(config: Any) -> int | None:
