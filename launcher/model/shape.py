@@ -4,7 +4,7 @@ __lazy_modules__ = ["transformers"]
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from launcher.model import skeleton
 class ModelShape:
     """The part of a model that trains on text. Where layers differ, a size is the largest."""
 
-    model: Any  # on the meta device, without a wrapper's towers
+    model: Any = field(repr=False)  # on the meta device, without a wrapper's towers
     config: dict[str, Any]  # of the language model, with its class's defaults filled in
     tower_parameters: int = 0
     quantization: dict[str, Any] | None = None  # of the weights as published

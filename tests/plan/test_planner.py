@@ -101,6 +101,6 @@ def test_an_older_card_gets_fp16(shape):
 
 
 def test_length_dependent_rope_keeps_sequences_apart(shape):
-    rope = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 1024}
-    scaled = replace(shape, config=CONFIG | rope)
+    rope = {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 1024}
+    scaled = model_shape(CONFIG | rope)
     assert replan(job(scaled, work=replace(ALPACA, heaviest=inf))).choices.micro_batch_tokens == 1
