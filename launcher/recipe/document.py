@@ -4,6 +4,7 @@ Scalars stay text, and the schema says what each one is. YAML's own guesses woul
 string, `12:00:00` a number and `no` a boolean.
 """
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +19,29 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000  # counted after aliases are expanded
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 ODD_SPACE = re.compile(r"^[\w ]*(:?[\xa0\u3000]|\uff1a)")
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+FREE_FORM = "chat_template_kwargs"  # the schema cannot say what type a template's argument has
 Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 Key = tuple[str | int, ...]
 
 
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
+
+
+def unquoted_value(key: Key, text: str) -> Any:
+    """Text, unless it is empty or it is an argument for the template that spells another type."""
+    if text in NULLS:
+        return None
+    if FREE_FORM not in key:
+        return text
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[-+][0-9]+)?)?", text):
+        return json.loads(text)
+    return BOOLEANS.get(text.lower(), text) if text in _spellings(text) else text
+
+
+def _spellings(word: str) -> tuple[str, ...]:
+    return word.lower(), word.title(), word.upper()
 
 
 @dataclass
@@ -46,7 +64,8 @@ def read_document(path: Path) -> Document:
     return parse_document(content, str(path))
 
 
-def parse_document(content: bytes | str, name: str) -> Document:
+def parse_document(content: bytes | str, name: str, key: Key = ()) -> Document:
+    """`key` is where in a recipe the content belongs."""
     document = Document(name)
     try:
         _refuse_deep_nesting(content, name)
@@ -61,7 +80,7 @@ def parse_document(content: bytes | str, name: str) -> Document:
         line = roots[1].start_mark.line + 1
         raise LaunchError(f"{name}:{line}: a second document starts here. Remove the `---`.")
     if roots:
-        document.value = _Builder(document).build(roots[0], (), 0)
+        document.value = _Builder(document).build(roots[0], key, 0)
     return document
 
 
@@ -118,7 +137,7 @@ class _Builder:
                 "are not read. Quote a value that starts with `!`."
             )
         if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value in NULLS else node.value
+            return node.value if node.style else unquoted_value(key, node.value)
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
             return [self.build(item, (*key, index), depth + 1) for index, item in items]

@@ -9,7 +9,14 @@ import yaml
 from pydantic import ValidationError
 
 from launcher.errors import LaunchError
-from launcher.recipe.document import NULLS, Key, dotted, parse_document, read_document
+from launcher.recipe.document import (
+    NULLS,
+    Key,
+    dotted,
+    parse_document,
+    read_document,
+    unquoted_value,
+)
 from launcher.recipe.mistakes import choices, describe, fields, section_of
 from launcher.recipe.schema import Recipe
 
@@ -51,7 +58,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
         for wrong, sentence in describe(error, MAX_LISTED).items():
-            line, place = document.lines.get(wrong, 0), document.name
+            line, place = _line_of(wrong, document.lines), document.name
             if any(wrong[: len(other)] == other[: len(wrong)] for other in overridden):
                 line, place = last, "command line"
             elif line:
@@ -62,12 +69,19 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     return recipe
 
 
+def _line_of(key: Key, lines: dict[Key, int]) -> int:
+    """A key that an entry of a list lacks is shown at the entry's first line."""
+    if key not in lines and len(key) > 2:
+        return min((line for other, line in lines.items() if other[:-1] == key[:-1]), default=0)
+    return lines.get(key, 0)
+
+
 def _override_value(key: Key, text: str) -> Any:
     """Lists, mappings and quoted text are YAML. Anything else is taken as typed, `#` and all."""
     if text.startswith(("[", "{", '"', "'")) and key not in FREE_TEXT:
         with suppress(LaunchError):  # a glob such as [ab].jsonl
-            return parse_document(f"value: {text}", "command line").value["value"]
-    return None if text in NULLS else text
+            return parse_document(f"value: {text}", "command line", key).value["value"]
+    return unquoted_value(key, text)
 
 
 def _lower_keywords(values: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from launcher.recipe.document import Key, dotted
-from launcher.recipe.schema import Recipe, Section
+from launcher.recipe.schema import DataEntry, Recipe, Section, Unclear
 
 # Names that other tools use, which no measure of spelling would lead to ours.
 SYNONYMS = {
@@ -38,20 +38,38 @@ def section_of(info: FieldInfo) -> type[Section] | None:
 
 def describe(error: ValidationError, most: int) -> dict[Key, str]:
     """What is wrong with each key. A union's several complaints about one value become one."""
+    details = error.errors(include_url=False)
     known = dict(fields())
     grouped: dict[Key, list[Any]] = {}
-    for detail in error.errors(include_url=False):
+    # A mapping in `data.path` can only be meant as an entry, so the union's other members are moot.
+    in_entries = [detail for detail in details if _entry_key(detail["loc"])]
+    for detail in details:
         key = detail["loc"]
+        if entry := _entry_key(key):
+            key = entry
+            known |= dict(fields(DataEntry, entry[:-1]))
+        elif in_entries and key[:2] == ("data", "path"):
+            continue
         while detail["type"] != "extra_forbidden" and key and key not in known:
             key = key[:-1]
         grouped.setdefault(key, []).append(detail)
     return {key: _sentence(key, grouped[key], known) for key in list(grouped)[:most]}
 
 
+def _entry_key(location: Key) -> Key | None:
+    """(data, path, index, setting), without the names that pydantic gives to a union's members."""
+    if location[:2] == ("data", "path") and location[4:5] == ("DataEntry",) and location[5:]:
+        return ("data", "path", location[3], location[5])
+    return None
+
+
 def _sentence(key: Key, details: list[Any], known: dict[Key, FieldInfo]) -> str:
     kind, value = details[0]["type"], details[0]["input"]
     if kind == "extra_forbidden":
         return f"is not a setting. {_nearest_key(key, known)}"
+    for detail in details:
+        if isinstance(reason := detail.get("ctx", {}).get("error"), Unclear):
+            return str(reason)
     info = known[key]
     section = section_of(info)
     if kind == "missing":
@@ -84,8 +102,9 @@ def _nearest_key(key: Key, known: dict[Key, FieldInfo]) -> str:
     if ":" in name or "=" in name:
         return "Write `key: value`, with a space after the colon."
     siblings = {str(other[-1]): dotted(other) for other in known if other[:-1] == key[:-1]}
-    anywhere = {str(other[-1]): dotted(other) for other in known} | SYNONYMS
-    anywhere |= {dotted(other): dotted(other) for other in known}
+    settings = [other for other, _ in fields()]
+    anywhere = {str(other[-1]): dotted(other) for other in settings} | SYNONYMS
+    anywhere |= {dotted(other): dotted(other) for other in settings}
     for names, cutoff in ((siblings, 0.8), (anywhere, 0.8), (siblings, 0.6), (anywhere, 0.6)):
         if nearest := get_close_matches(name, names, n=1, cutoff=cutoff):
             meant = names[nearest[0]]

@@ -12,14 +12,42 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
-    NonNegativeInt,
-    PositiveInt,
+    field_validator,
 )
+
+# What a terminal would act on. Tabs, line breaks and the ASCII separators are ordinary text.
+CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1b\x7f-\x84\x86-\x9f]")
+GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+
+
+class Unclear(ValueError):
+    """A value that is refused with this whole sentence, rather than with "should be ..."."""
+
+
+def _refuse_control_characters(value: object) -> None:
+    if isinstance(value, dict | list):
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            _refuse_control_characters(part)
+    elif isinstance(value, str | Path) and (found := CONTROL.search(str(value))):
+        raise Unclear(
+            f"holds the control character {found[0]!r}. Remove it, or use single quotes if you "
+            "meant a backslash."
+        )
+
+
+def _ungrouped(value: object) -> object:
+    """`10.000` is ten in some countries and ten thousand in others."""
+    if isinstance(value, str) and GROUPED_DIGITS.fullmatch(value.strip().removeprefix("+")):
+        digits = re.sub(r"\D", "", value)
+        raise Unclear(f"{value} is ambiguous. Write a whole number in digits only, as in {digits}.")
+    return value
 
 
 def _location(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError("a path or a name")
+    if "\n" in text or "\r" in text:
+        raise ValueError("one line of text")
     return os.path.expanduser(text)  # noqa: PTH111 (Path would also drop a leading ./)
 
 
@@ -40,6 +68,8 @@ def _memory_bytes(value: object) -> object:
     match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(value), re.IGNORECASE)
     if not match or (not match[2] and float(match[1]) < 2**20):
         raise ValueError("a size with its unit, such as 24GB")
+    if (match[2] or "").upper() in "KM":
+        _ungrouped(match[1])
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
@@ -51,6 +81,8 @@ def _switch(value: object) -> object:
 
 
 Auto = Literal["auto"]
+PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_ungrouped)]
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_ungrouped)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, AfterValidator(_location)]
@@ -64,6 +96,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*")
+    @classmethod
+    def _plain_text(cls, value: object) -> object:
+        _refuse_control_characters(value)
+        return value
 
 
 class LoraSettings(Section):
@@ -153,7 +191,7 @@ class TrainSettings(Section):
     """Steps between evaluations on `data.eval`."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row without a lower loss."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_ungrouped)] = 42
     """Decides the adapters' start, the order of examples, the held-out rows and dropout."""
 
 
@@ -183,6 +221,8 @@ class RunSettings(Section):
     """A budget per GPU, such as `24GB` (read as GiB). `launch plan` needs no GPU for it."""
     host_memory: Auto | Memory = "auto"
     """A budget per node; `auto` is the memory available, cgroup limits included."""
+    link_weights: bool = False
+    """Hard-link a local model's weights into `RUN/base`. Rewriting them then ruins the run."""
     slurm: dict[OptionName, OptionValue] = {}
     """`partition`, `account`, `time`, `gpus_per_node`, and any other sbatch option."""
 

@@ -4,9 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from launcher.cli import main
 from launcher.errors import LaunchError
 from launcher.recipe import load_recipe, recipe_text
+from launcher.recipe.load import assign
 from launcher.recipe.reference import json_schema, with_table
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +64,72 @@ def test_memory_is_in_the_units_that_it_is_sold_in(load, text):
 def test_a_doubtful_value_is_refused(load, override):
     key = override.split("=")[0].removesuffix(".x")
     assert refusal(load, LEAST, override).startswith(f"command line: {key}: should be")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *["data.limit=10.000", "train.max_steps=1.000", "train.max_steps=1,000"],
+        *["data.max_length=2.048", "train.warmup=1.000", "checkpoint.every=1.000.000"],
+        *["train.seed=42.000", "run.recompute=1.000", "run.gpu_memory=24.000MB"],
+        "data.path=[{path: a, limit: 5.000}]",
+    ],
+)
+def test_a_number_with_grouped_digits_is_ambiguous(load, override):
+    assert "is ambiguous" in refusal(load, LEAST, override)
+
+
+def test_decimals_that_can_only_be_decimals_are_read(load):
+    recipe = load(LEAST, "train.epochs=1.125", "train.warmup=0.100", "train.max_steps=10.0")
+    assert (recipe.train.epochs, recipe.train.warmup, recipe.train.max_steps) == (1.125, 0.1, 10)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *["output=X", "model=X", "data.system=X", "data.path=[{path: X}]", "report.wandb=X"],
+        *["lora.targets=[X]", "data.columns={prompt: X}", "tokenizer.chat_template_kwargs={X: 1}"],
+    ],
+)
+@pytest.mark.parametrize("escape", [r"\e[2J", r"\x9b2J", r"\e]0;title\a"])
+def test_terminal_escapes_are_refused_in_any_text(load, setting, escape):
+    key, _, value = setting.replace("X", f'"a{escape}"').partition("=")
+    values = {"model": "m", "output": "out", "data": {"path": "d"}}
+    assign(values, tuple(key.split(".")), yaml.safe_load(value))
+    message = refusal(load, yaml.dump(values))
+    assert f": {key}" in message
+    assert "control character" in message
+    assert message.isprintable()
+
+
+def test_an_error_prints_escapes_as_text(tmp_path, capsys):
+    (tmp_path / "r.yaml").write_text(LEAST + '"\\e[2J": 1\n')
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", str(tmp_path / "r.yaml")])
+    assert "r.yaml:5: \\x1b[2J: is not a setting" in capsys.readouterr().err
+
+
+def test_template_arguments_keep_their_types(load):
+    typed = "{a: false, b: 'false', c: 3, d: 0.5, e: low, f: [True, ~], g: 12:00, h: '7', i: 1e3}"
+    expected = {"a": False, "b": "false", "c": 3, "d": 0.5, "e": "low", "f": [True, None]}
+    expected |= {"g": "12:00", "h": "7", "i": "1e3"}
+    recipe = load(f"{LEAST}tokenizer:\n  chat_template_kwargs: {typed}\n")
+    assert recipe.tokenizer.chat_template_kwargs == expected
+    assert load(recipe_text(recipe)) == recipe
+    assert load(LEAST, f"tokenizer.chat_template_kwargs={typed}") == recipe
+    one = load(LEAST, "tokenizer.chat_template_kwargs.enable_thinking=false")
+    assert one.tokenizer.chat_template_kwargs["enable_thinking"] is False
+
+
+def test_mistakes_in_a_mixture_name_the_entry_and_its_line(load):
+    entries = "  - a.jsonl\n  - path: b.csv\n    wieght: 2\n    limit: x\n  - weight: 3\n"
+    lines = refusal(load, f"model: m\noutput: o\ndata:\n  path:\n{entries}").splitlines()
+    expected = [
+        "r.yaml:7: data.path.1.wieght: is not a setting. Did you mean `data.path.1.weight`?",
+        "r.yaml:8: data.path.1.limit: should be a valid integer",
+        "r.yaml:9: data.path.2.path: is required",
+    ]
+    assert all(part in line for line, part in zip(lines, expected, strict=True))
 
 
 def test_all_mistakes_are_listed_with_their_lines_and_nearest_spellings(load):
