@@ -9,7 +9,7 @@ from launcher.data import open_data, sample_with_mask, show_summary
 from launcher.data.steps import Steps
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
-from launcher.files import json_bytes, write_whole
+from launcher.files import discard, json_bytes, write_whole
 from launcher.imports import require
 from launcher.model.adapter import set_base
 from launcher.model.shape import shape_of_folder
@@ -23,7 +23,7 @@ from launcher.recipe import Recipe, load_recipe, recipe_text
 from launcher.report.page import write_page
 from launcher.report.terminal import console
 from launcher.report.trackers import check_trackers
-from launcher.run.checkpoints import discard, explain_write_errors, prove_can_save, saved_steps
+from launcher.run.checkpoints import explain_write_errors, prove_can_save, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.run.state import State, read_state, record_end, update_state
 

@@ -1,29 +1,26 @@
 """Checkpoints that are whole or absent: sealing, verifying and pruning them."""
 
-import errno
 import hashlib
 import json
-import os
 import re
 import shutil
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import xxhash
 
 from launcher.errors import LaunchError
-from launcher.files import aside, json_bytes, publish, whole_folder, write_whole
+from launcher.files import aside, json_bytes, names_in, publish, restore_folder
 from launcher.model import adapter as adapters
-from launcher.run.folder import RunFolder
+from launcher.run import disk
+from launcher.run.folder import MANIFEST, RunFolder
+from launcher.run.ownership import delete_checkpoint
 
-FORMAT = 1
-MANIFEST = "manifest.json"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+FORMAT = 2  # format 1 differs only inside state/, and still loads
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:
@@ -38,21 +35,11 @@ def saved_steps(run: RunFolder) -> list[int]:
 
 def seal(run: RunFolder, draft: Path, step: int, keep: int) -> None:
     """Publish a draft that every rank has finished writing, and only then prune."""
-    names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-    manifest = {"format": FORMAT, "step": step, "xxh3_64": _checksums(draft, names)}
+    manifest = {"format": FORMAT, "step": step, "xxh3_64": _checksums(draft, names_in(draft))}
     (draft / MANIFEST).write_bytes(json_bytes(manifest))
     publish(draft, checkpoint_path(run, step))
     for old in saved_steps(run)[:-keep]:
-        discard(checkpoint_path(run, old))
-
-
-def discard(path: Path) -> None:
-    """Remove a file or folder by way of a draft's name, so that half of it is never seen."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(aside(path), ignore_errors=True)
-        shutil.rmtree(path.replace(aside(path)))
-    else:
-        path.unlink(missing_ok=True)
+        delete_checkpoint(checkpoint_path(run, old))
 
 
 def newest_whole(run: RunFolder) -> tuple[int, Path] | None:
@@ -88,7 +75,7 @@ def damage_in(path: Path, step: int) -> str | None:
     except (FileNotFoundError, NotADirectoryError) as error:
         return f"{Path(error.filename).name} is missing"
     except PermissionError as error:
-        raise LaunchError(f"{error.filename}: may not be read. Mend its permissions.") from error
+        raise LaunchError(f"{error.filename}: may not be read. Fix its permissions.") from error
     except (ValueError, KeyError, TypeError):
         return f"{MANIFEST} cannot be read"
     changed = [name for name in expected if found[name] != expected[name]]
@@ -108,20 +95,19 @@ def _checksum(path: Path) -> str:
 
 
 def clear_drafts(run: RunFolder) -> None:
-    for draft in [*run.checkpoints.glob(aside(Path("*")).name), aside(run.final)]:
+    """Delete what an interrupted save left behind."""
+    for draft in run.checkpoints.glob(aside(Path("*")).name):
         shutil.rmtree(draft, ignore_errors=True)
+    for folder in (run.final, run.best, run.base, run.data):
+        restore_folder(folder)
 
 
-def prove_can_save(run: RunFolder, checkpoint_bytes: int, keep: int) -> None:
+def prove_can_save(run: RunFolder, checkpoint_bytes: int, keep: int, other_bytes: int = 0) -> None:
     """Fail now, not at the first save. The disk must hold `keep` checkpoints and one more."""
     with explain_write_errors(run):
-        clear_drafts(run)
-        trial = run.checkpoints / "trial"
-        discard(trial)
-        with whole_folder(trial) as draft:
-            write_whole(draft / "trial", bytes(4096))
-        discard(trial)
-    needed = checkpoint_bytes * max(1, keep + 1 - len(saved_steps(run)))
+        run.checkpoints.mkdir(exist_ok=True)
+        disk.try_writing(run.checkpoints)
+    needed = checkpoint_bytes * max(1, keep + 1 - len(saved_steps(run))) + other_bytes
     free = shutil.disk_usage(run.checkpoints).free
     if free < needed:
         raise LaunchError(
@@ -134,24 +120,16 @@ def prove_can_save(run: RunFolder, checkpoint_bytes: int, keep: int) -> None:
 
 @contextmanager
 def explain_write_errors(run: RunFolder) -> Iterator[None]:
-    """Turn a full disk or a missing permission into a message, and give the drafts' room back."""
+    """Turn a full disk or a missing permission into a message that names the place at fault."""
     try:
         yield
     except LaunchError:
         raise
-    except Exception as error:  # safetensors and tokenizers have the cause only in their text
-        code = getattr(error, "errno", None)
-        codes = (known for known in NO_ROOM + NOT_ALLOWED if os.strerror(known) in str(error))
-        code = code or next(codes, None)
-        if code not in NO_ROOM + NOT_ALLOWED:
+    except Exception as error:
+        if (problem := disk.explain(error, run.path)) is None:
             raise
-        clear_drafts(run)
+        with suppress(OSError):
+            clear_drafts(run)
         steps = saved_steps(run)
-        state = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
-        cause, advice = "writing is not allowed", "Mend the permissions"
-        if code in NO_ROOM:
-            cause, advice = "the disk is full", "Free some space"
-        raise LaunchError(
-            f"{run.path}: {cause} ({os.strerror(code)}).{state} "
-            f"{advice} and run the same command again."
-        ) from error
+        saved = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
+        raise LaunchError(f"{problem}, and run the same command again.{saved}") from error

@@ -3,6 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+MANIFEST = "manifest.json"
+RESULT_MARKERS = (MANIFEST, "launch.json")  # the final/ of format 1 has only the second
+
+
+def holds_result(folder: Path) -> bool:
+    """False for a `final/` or `best/` in which --overwrite left only the user's own files."""
+    return any((folder / name).exists() for name in RESULT_MARKERS)
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -46,6 +54,10 @@ class RunFolder:
         return self.path / "recipe.yaml"
 
     @property
+    def inputs(self) -> Path:
+        return self.path / "inputs.json"
+
+    @property
     def preflight(self) -> Path:
         return self.path / "preflight.json"
 
@@ -80,6 +92,14 @@ class RunFolder:
     @property
     def best(self) -> Path:
         return self.path / "best"
+
+    @property
+    def has_final(self) -> bool:
+        return holds_result(self.final)
+
+    @property
+    def has_best(self) -> bool:
+        return holds_result(self.best)
 
     @property
     def report(self) -> Path:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from launcher.errors import LaunchError
-from launcher.files import aside
-from launcher.run.checkpoints import discard, explain_write_errors
+from launcher.files import aside, discard
+from launcher.run.checkpoints import explain_write_errors
 from launcher.run.folder import RunFolder
 from launcher.run.state import is_run, read_state, update_state
 
@@ -93,5 +93,7 @@ def _remove_traces(run: RunFolder, created: list[Path]) -> None:
         ours = [run.staging.path, run.base, run.data, run.preflight, aside(run.recipe)]
         for path in [*ours, aside(run.preflight), aside(run.state), run.state, run.lock]:
             discard(path)
+        with suppress(OSError):
+            run.checkpoints.rmdir()
         for folder in created:
             folder.rmdir()

@@ -80,7 +80,7 @@ def test_any_damage_falls_back_on_the_one_before(run, capsys, seed):
 
 def test_a_later_format_is_refused_and_left_alone(run):
     save(run, 1)
-    (checkpoint_path(run, 1) / "manifest.json").write_text('{"format": 2}')
+    (checkpoint_path(run, 1) / "manifest.json").write_text('{"format": 99}')
     with pytest.raises(LaunchError, match="Upgrade"):
         newest_whole(run)
     assert saved_steps(run) == [1]
