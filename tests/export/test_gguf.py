@@ -13,7 +13,6 @@ from launcher.errors import LaunchError
 from launcher.export.formats import export_model
 from launcher.export.gguf import writer
 from launcher.export.gguf.emulator import llama_cpp_encoder
-from launcher.export.gguf.reader import read_gguf
 from launcher.preflight import inspect, write_repaired
 from launcher.recipe.schema import TokenizerSettings
 from launcher.tokenizer.probes import PROBES
@@ -190,7 +189,8 @@ def test_a_sentencepiece_chat_gets_the_ids_of_training(tmp_path, scheme):
 @pytest.mark.parametrize("make", [tiny_model, sentencepiece_folder])
 def test_the_emulator_agrees_with_llama_cpp_on_random_text(tmp_path, make):
     path = convert(make(tmp_path / "model")).paths[0]
-    fields = {k.removeprefix("tokenizer.ggml."): v for k, v in read_gguf(path)[0].items()}
+    stored = gguf.GGUFReader(path).fields
+    fields = {key.removeprefix("tokenizer.ggml."): stored[key].contents() for key in stored}
     parts = [*set(TEXT), *PROMPT.split(), *SPECIALS, "</s>", "<unk>", *[" "] * 30]
     text = "".join(random.Random(0).choices(sorted(parts), k=1500))
     assert llama_cpp_encoder(fields)(text) == llama_ids(path, text)[1:]

@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from launcher.export.formats import export_model
-from launcher.export.gguf.modelfile import UNTRANSLATED, modelfile, observe_layout
+from launcher.export.gguf.modelfile import UNTRANSLATED, modelfile, observe_delimiters
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import bundled_template
 from tests.export.helpers import END, SEARCH_PATH, TURN_END, make_run
@@ -58,9 +58,11 @@ def published(name):
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_the_layout_rebuilds_the_prompt(folder, name, system):
     template = TEMPLATES.get(name) or published(name)
-    layout, notes = observe_layout(with_template(folder, template))
+    delimiters, notes = observe_delimiters(with_template(folder, template))
     assert notes == []
-    assert layout.render(system, TURNS) == stock_prompt(folder, template, messages(system, TURNS))
+    assert delimiters.render(system, TURNS) == stock_prompt(
+        folder, template, messages(system, TURNS)
+    )
 
 
 def test_a_template_that_numbers_its_turns_is_not_guessed_at(folder):

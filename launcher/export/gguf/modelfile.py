@@ -24,7 +24,7 @@ SYSTEM_MOVED = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class Delimiters:
     """The fixed text around the messages of a chat."""
 
     start: str  # where there is no system prompt
@@ -48,17 +48,17 @@ def modelfile(
     lines = [f"FROM ./{gguf_name}"]
     notes: list[str] = []
     if tokenizer.chat_template is not None:
-        layout, notes = observe_layout(tokenizer)
+        delimiters, notes = observe_delimiters(tokenizer)
         lines += [f"# {note}" for note in notes]
-        if layout:
-            lines.append(f'TEMPLATE """{_go_template(layout, system)}"""')
+        if delimiters:
+            lines.append(f'TEMPLATE """{_go_template(delimiters, system)}"""')
     for stop in map(tokenizer.backend.id_to_token, stop_ids):
         if stop and stop.isprintable() and '"' not in stop:  # a Modelfile has no escapes
             lines.append(f'PARAMETER stop "{stop}"')
     return "\n".join(lines) + "\n", notes
 
 
-def observe_layout(tokenizer: Tokenizer) -> tuple[Layout | None, list[str]]:
+def observe_delimiters(tokenizer: Tokenizer) -> tuple[Delimiters | None, list[str]]:
     template = ChatTemplate(tokenizer.chat_template or "", tokenizer.named_tokens)
     bos = tokenizer.named_tokens["bos_token"] if tokenizer.adds_bos else ""  # Ollama adds it
 
@@ -77,30 +77,30 @@ def observe_layout(tokenizer: Tokenizer) -> tuple[Layout | None, list[str]]:
     start, *after = between
     around = render(SYSTEM, 1).partition(TURNS[0])[0].split(SYSTEM)
     has_system = len(around) == 2  # where the template has no such role, it leads the question
-    layout = Layout(start, *(around if has_system else (start, "\n\n")), *after)
-    if any(layout.render(None, TURNS[:count]) != render(None, count) for count in (1, 3, 5)):
+    delimiters = Delimiters(start, *(around if has_system else (start, "\n\n")), *after)
+    if any(delimiters.render(None, TURNS[:count]) != render(None, count) for count in (1, 3, 5)):
         return None, [UNTRANSLATED]
-    moved = has_system and layout.render(SYSTEM, TURNS) != render(SYSTEM, len(TURNS))
-    return layout, [SYSTEM_MOVED] if moved else []
+    moved = has_system and delimiters.render(SYSTEM, TURNS) != render(SYSTEM, len(TURNS))
+    return delimiters, [SYSTEM_MOVED] if moved else []
 
 
-def _go_template(layout: Layout, system: str | None) -> str:
+def _go_template(delimiters: Delimiters, system: str | None) -> str:
     def show(text: str) -> str:
         return "{{ " + _go_string(text) + " }}"
 
     lines = [
         "{{- $system := " + (f"or .System {_go_string(system)}" if system else ".System") + " }}",
         "{{- if $system }}"
-        + (show(layout.before_system) + "{{ $system }}" + show(layout.after_system)),
-        "{{- else }}" + show(layout.start),
+        + (show(delimiters.before_system) + "{{ $system }}" + show(delimiters.after_system)),
+        "{{- else }}" + show(delimiters.start),
         "{{- end }}",
         "{{- range $i, $message := .Messages }}",
         "{{- $last := eq (len (slice $.Messages $i)) 1 }}",
         '{{- if eq .Role "assistant" }}{{ .Content }}',
-        "{{- if not $last }}" + show(layout.after_answer) + "{{ end }}",
+        "{{- if not $last }}" + show(delimiters.after_answer) + "{{ end }}",
         '{{- else if ne .Role "system" }}{{ .Content }}',
-        "{{- if $last }}" + show(layout.after_last_question),
-        "{{- else }}" + show(layout.after_question) + "{{ end }}",
+        "{{- if $last }}" + show(delimiters.after_last_question),
+        "{{- else }}" + show(delimiters.after_question) + "{{ end }}",
         "{{- end }}",
         "{{- end }}",
     ]

@@ -1,6 +1,7 @@
 """Writing a GGUF file a tensor at a time, and reading it back."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from gguf import GGUFValueType, LlamaFileType
 from launcher.export.destination import Exported, differs, new_files, require_room
 from launcher.export.gguf.architecture import family_of, gguf_architecture
 from launcher.export.gguf.modelfile import modelfile
-from launcher.export.gguf.reader import StoredTensor, read_gguf
 from launcher.export.gguf.vocabulary import gguf_vocabulary
 from launcher.export.weights import each_tensor, finite_as, open_model
 from launcher.inference.result import Result
@@ -36,6 +36,7 @@ VALUE_TYPES = {
     list: GGUFValueType.ARRAY,
 }
 QUANTIZE_ROWS = 256
+Digest = tuple[tuple[int, ...], Kind, str]  # a tensor's shape, its type and a hash of its bytes
 
 
 def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) -> Exported:
@@ -59,14 +60,8 @@ def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) ->
 
     with new_files(path, modelfile_path) as (draft, modelfile_draft):
         written = _write(draft, fields, architecture.tensors, matrix_kind)
-        read_fields, read_tensors = read_gguf(draft)
-        for key, value in fields.items():
-            stored = float(np.float32(value)) if isinstance(value, float) else value
-            if read_fields.get(key) != stored:
-                raise differs(path, key)
-        for name, tensor in written.items():
-            if read_tensors.get(name) != tensor:
-                raise differs(path, name)
+        if wrong := next(_differences(draft, fields, written), None):
+            raise differs(path, wrong)
         modelfile_draft.write_text(text, "utf-8")
     proof = f"{len(written)} tensors ({matrix_kind.name.lower()}) and {rows:,} tokens"
     notes = [*model.notes, *architecture.notes, *vocabulary.notes, *notes]
@@ -75,7 +70,7 @@ def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) ->
 
 def _write(
     path: Path, fields: dict[str, Any], tensors: dict[str, LazyTensor], matrix_kind: Kind
-) -> dict[str, StoredTensor]:
+) -> dict[str, Digest]:
     kinds = {name: _kind(tensor.shape, matrix_kind) for name, tensor in tensors.items()}
     with closing(gguf.GGUFWriter(path, fields["general.architecture"])) as writer:
         for key, value in fields.items():
@@ -94,9 +89,24 @@ def _write(
         for name, tensor in each_tensor(tensors):
             content = _encoded(name, tensor.load(), kinds[name])
             writer.write_tensor_data(content)
-            digest = xxhash.xxh3_64_hexdigest(content.data)
-            written[name] = StoredTensor(tensor.shape, kinds[name], digest)
+            written[name] = tensor.shape, kinds[name], xxhash.xxh3_64_hexdigest(content.data)
     return written
+
+
+def _differences(path: Path, fields: dict[str, Any], written: dict[str, Digest]) -> Iterator[str]:
+    """The fields and tensors that the gguf package reads otherwise than they were written."""
+    reader = gguf.GGUFReader(path)
+    for key, value in fields.items():
+        stored = float(np.float32(value)) if isinstance(value, float) else value
+        if key not in reader.fields or reader.fields[key].contents() != stored:
+            yield key
+    found = {}
+    for tensor in reader.tensors:
+        # Not `tensor.data`: mapped pages would add up to the whole model in this process's memory.
+        content = np.fromfile(path, np.uint8, tensor.n_bytes, offset=tensor.data_offset)
+        shape = tuple(reversed(tensor.shape.tolist()))
+        found[tensor.name] = shape, tensor.tensor_type, xxhash.xxh3_64_hexdigest(content.data)
+    yield from (name for name, digest in written.items() if found.get(name) != digest)
 
 
 def _kind(shape: tuple[int, ...], matrix_kind: Kind) -> Kind:
