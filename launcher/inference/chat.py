@@ -17,10 +17,7 @@ from launcher.inference.loading import load_model
 from launcher.inference.result import Result
 from launcher.model.headers import list_tensors
 from launcher.model.weights import DTYPES
-from launcher.report.terminal import console
-
-# A model's output must not be able to drive the terminal.
-CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))
+from launcher.report.terminal import console, printable
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,7 @@ class _Printer:
         if not self.stopped:
             piece = self._decoder.step(self._source.tokenizer.backend, token) or ""
             self.text += piece
-            print(piece.translate(CONTROLS) if sys.stdout.isatty() else piece, end="", flush=True)
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
     def end(self) -> None:
         pass

@@ -11,7 +11,7 @@ import jinja2
 from launcher import files
 from launcher.report import plot
 from launcher.report.metrics import Row, read_evaluations, read_metrics
-from launcher.report.terminal import size
+from launcher.report.terminal import printable, size
 from launcher.run.folder import RunFolder
 
 MEMORY_TABLES = {"device_memory": "Memory per device", "host_memory": "Host memory"}
@@ -40,7 +40,7 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
         choices={key: value for key, value in plan.items() if key not in MEMORY_TABLES},
         memory={title: plan[key] for key, title in MEMORY_TABLES.items() if plan.get(key)},
     )
-    files.write_whole(run.report, page.encode(errors="replace"))
+    files.write_whole(run.report, printable(page).encode(errors="replace"))
 
 
 def _figures(steps: list[Row], evaluations: list[Row]) -> dict[str, str]:

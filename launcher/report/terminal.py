@@ -1,9 +1,35 @@
-"""The console for people. It writes to standard error, which leaves standard output to results."""
+"""Text for people. Messages go to standard error, which leaves standard output to results."""
 
-from rich.console import Console
+from collections.abc import Iterable
 
-# Markup is off, so that square brackets in users' text and paths stay text.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+
+_ESCAPED = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in b"\t\n"
+}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a path, a row or an answer cannot drive a terminal."""
+    return text.translate(_ESCAPED)
+
+
+class TextConsole(Console):
+    """Shows text as it is: square brackets are no markup, and control characters are spelt out."""
+
+    def __init__(self, *, stderr: bool) -> None:
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
+console = TextConsole(stderr=True)
+stdout = TextConsole(stderr=False)
 
 
 def size(count: float) -> str:

@@ -5,11 +5,13 @@ from html.parser import HTMLParser
 
 import pytest
 import yaml
+from rich.table import Table
 
 from launcher.recipe import Recipe
 from launcher.report import plot
 from launcher.report.card import model_card
 from launcher.report.page import write_page
+from launcher.report.terminal import console
 from launcher.run.folder import RunFolder
 
 MARKUP = '</pre><script>alert("x")</script><img src=x> {{ 7 * 7 }} &amp;'
@@ -52,6 +54,17 @@ def test_the_page_has_every_part_and_users_text_stays_text(tmp_path):
     assert ("mark", MARKUP + "!") in page.texts
     assert [text.strip() for _, text in page.texts].count(MARKUP) == 3
     assert ("td", "3.0 GiB") in page.texts
+
+
+def test_control_characters_reach_neither_the_page_nor_the_terminal(tmp_path, capsys):
+    name = "a\x1b[2J\x9b31m\x1b]0;title"
+    write_page(run := run_of(tmp_path / name, [1.0]), [(name, True)])
+    table = Table(name)
+    table.add_row(name)
+    console.print(name, table)
+    for text in (run.report.read_text(), capsys.readouterr().err):
+        assert r"a\x1b[2J\x9b31m" in text
+        assert not {"\x1b", "\x9b"} & set(text)
 
 
 @pytest.mark.parametrize("losses", [[], [None], [0.0], [1.0] * 50_000])
