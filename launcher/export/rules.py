@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import LEAD, LOWER, SPACES, SPLIT_RULES, UPPER, Merges, merges_of
-from launcher.tokenizer.layout import is_byte_level, steps
 from launcher.tokenizer.probes import PROBES
+from launcher.tokenizer.spec import is_byte_level, steps
 from launcher.tokenizer.spm import SentencePieceModel
 
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))

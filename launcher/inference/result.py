@@ -17,8 +17,6 @@ from launcher.hub import HUB_ID, locate
 from launcher.model import adapter as adapters
 from launcher.model.provenance import Provenance
 from launcher.model.reading import Damaged, parse_json, read_bytes
-from launcher.preflight.source import Source as Files
-from launcher.preflight.tokenizer_checks import tokenizer_source
 from launcher.recipe import Recipe
 from launcher.recipe.schema import TokenizerSettings
 from launcher.report.terminal import console
@@ -145,7 +143,7 @@ def read_tokenizer(name: str) -> FoundTokenizer:
     if run:
         rows = read_json(run.base / "config.json").get("vocab_size")
         return FoundTokenizer(Tokenizer.load(folder), rows, is_converted=False)
-    found = tokenizer_source(Files({}), name)
+    found = preflight.tokenizer_files(name)
     if not folder.is_file() and ("config.json" in found or adapters.CONFIG in found):
         diagnosis = preflight.inspect(name, download_weights=False)
         tokenizer, rows = diagnosis.tokenizer, diagnosis.config.get("vocab_size")

@@ -1,5 +1,6 @@
 """Checks on a model folder, each with its repair, and the proof that follows."""
 
+from launcher.preflight.checks.tokenizer import tokenizer_files
 from launcher.preflight.diagnosis import Diagnosis, inspect, inspect_tokenizer
 from launcher.preflight.display import show
 from launcher.preflight.findings import Finding
@@ -14,6 +15,7 @@ __all__ = [
     "rows_to_train",
     "show",
     "source_changes",
+    "tokenizer_files",
     "verify_unchanged",
     "write_repaired",
 ]

@@ -10,25 +10,25 @@ from launcher.hub import Location, Unavailable, locate
 from launcher.model import adapter as adapters
 from launcher.model.headers import ENTRIES, DamagedWeights, TensorInfo, list_tensors, read_index
 from launcher.model.reading import FETCH_AGAIN, is_id
-from launcher.preflight import adapter
-from launcher.preflight.architecture import (
+from launcher.preflight.checks import adapter
+from launcher.preflight.checks.config import (
     CONFIG,
     check_names,
     check_shapes,
     dimension,
     read_config,
 )
+from launcher.preflight.checks.embedding import EmbeddingPlan, check_rows, check_same_model
+from launcher.preflight.checks.generation import GENERATION, check_generation
+from launcher.preflight.checks.tokenizer import check_tokenizer, tokenizer_files
+from launcher.preflight.checks.vocabulary import FILES, TOKENIZER_JSON
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Finding, Findings, Json, Refused
-from launcher.preflight.generation import GENERATION, check_generation
+from launcher.preflight.folder import FolderFiles
 from launcher.preflight.record import Record
-from launcher.preflight.rows import RowPlan, check_fit, check_rows
-from launcher.preflight.source import Source
-from launcher.preflight.tokenizer_checks import check_tokenizer, tokenizer_source
-from launcher.preflight.vocabulary import FILES, LAYOUT
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
-from launcher.tokenizer.layout import TokenizerError
+from launcher.tokenizer.spec import TokenizerError
 
 if TYPE_CHECKING:
     from launcher.recipe.schema import TokenizerSettings
@@ -41,14 +41,14 @@ class Repair:
     """All that is needed to write the sound folder."""
 
     folder: Path
-    source: Source
+    source: FolderFiles
     draft: Draft
     tokenizer: Tokenizer
     config: Json
     settings_files: Mapping[str, Json]
     entry: str  # the weight file, or the index of the shards
     tensors: Mapping[str, TensorInfo]
-    rows: RowPlan
+    rows: EmbeddingPlan
 
 
 @dataclass(frozen=True)
@@ -123,13 +123,13 @@ def inspect(
     try:
         with _as_refusals(str(model)):
             location = locate(str(model))
-            source, training = Source.of(location.folder), settings is not None
+            source, training = FolderFiles.of(location.folder), settings is not None
             if adapters.CONFIG in source and CONFIG not in source:
                 repair = _inspect_adapter(location, source, findings, training)
             else:
                 config = read_config(source, findings)
                 check_names(config, findings, training=training, trust_code=trust_remote_code)
-                files = tokenizer_source(source, settings.path if settings else None)
+                files = tokenizer_files(settings.path if settings else None, source)
                 draft = check_tokenizer(files, config, findings, settings)
                 repair = _inspect_model(location, source, config, draft, download_weights)
     except Refused as refusal:
@@ -141,7 +141,7 @@ def inspect_tokenizer(path: str | Path) -> Tokenizer:
     """The repaired tokenizer of a folder, a Hub id or one vocabulary file. No model is needed."""
     try:
         with _as_refusals(str(path)):
-            source = tokenizer_source(Source({}), str(path))
+            source = tokenizer_files(str(path))
             config = source.settings(CONFIG, Findings())
             return check_tokenizer(source, config, Findings(), None).finish()
     except Refused as refusal:
@@ -166,15 +166,15 @@ def _as_refusals(model: str) -> Iterator[None]:
         raise Refused(Check.MODEL_UNAVAILABLE, str(error.filename or model), message) from error
     except TokenizerError as error:
         message = f"It fails on some text: {error}. {FETCH_AGAIN}"
-        raise Refused(Check.DAMAGED_VOCABULARY, LAYOUT, message) from error
+        raise Refused(Check.DAMAGED_VOCABULARY, TOKENIZER_JSON, message) from error
 
 
 def _inspect_model(
-    location: Location, source: Source, config: Json, draft: Draft, download: bool
+    location: Location, source: FolderFiles, config: Json, draft: Draft, download: bool
 ) -> Repair:
     folder = location.folder
     if download and (missing := _missing_weights(location)):
-        check_fit(draft, dimension(config, "rows") or draft.end, CONFIG)
+        check_same_model(draft, dimension(config, "rows") or draft.end, CONFIG)
         location.download(missing)
     entry, tensors = _read_weights(folder, draft.findings, required=download)
     if tensors:
@@ -219,7 +219,7 @@ def _read_weights(
 
 
 def _inspect_adapter(
-    location: Location, source: Source, findings: Findings, training: bool
+    location: Location, source: FolderFiles, findings: Findings, training: bool
 ) -> Repair:
     if training:
         message = (
@@ -234,9 +234,9 @@ def _inspect_adapter(
     run = RunFolder.containing(folder)
     found = adapters.find_base(folder, run.base if run else None)
     base = found if isinstance(found, Path) else None
-    config = read_config(Source.of(base), Findings()) if base else {}
+    config = read_config(FolderFiles.of(base), Findings()) if base else {}
     own_tokenizer = base is None or any(name in source for name in FILES)
-    files = tokenizer_source(source, None if own_tokenizer else str(base))
+    files = tokenizer_files(None if own_tokenizer else str(base), source)
     draft = check_tokenizer(files, config, findings, None)
     if base:
         adapter.check_adapter_rows(tensors, entry, base, draft)
@@ -248,5 +248,5 @@ def _inspect_adapter(
     count = max(dimension(config, "rows") or 0, draft.end)
     if GENERATION in source:
         written[GENERATION] = check_generation(source, {}, draft, count)
-    rows = RowPlan(count, count, {}, {}, frozenset(), frozenset())
+    rows = EmbeddingPlan(count, count, {}, {}, frozenset(), frozenset())
     return Repair(folder, source, draft, draft.finish(), config, written, entry, tensors, rows)

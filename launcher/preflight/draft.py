@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import tokenizers
 
 from launcher.files import json_bytes
+from launcher.preflight.checks.vocabulary import MERGES, MODEL, TOKENIZER_JSON, VOCAB, Vocabulary
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.source import Source
-from launcher.preflight.vocabulary import LAYOUT, MERGES, MODEL, VOCAB, Vocabulary
+from launcher.preflight.folder import FolderFiles
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import merges_file, merges_of
-from launcher.tokenizer.layout import added_token, build, is_byte_level, new_layout, vocabulary
+from launcher.tokenizer.spec import added_token, build, is_byte_level, new_spec, vocabulary
 
 SETTINGS = "tokenizer_config.json"
 NAMES_MAP = "special_tokens_map.json"
@@ -22,7 +22,7 @@ WIDEST_GAP = 2**16
 
 @dataclass
 class Draft:
-    source: Source
+    source: FolderFiles
     vocabulary: Vocabulary
     settings: Json
     findings: Findings
@@ -35,29 +35,29 @@ class Draft:
     overruled: bool = False  # whether AutoTokenizer ignores the class that we declare
 
     def __post_init__(self) -> None:
-        self.layout = self.vocabulary.layout
-        self.ids = vocabulary(self.layout)
-        self.added = {token["content"]: token for token in self.layout["added_tokens"]}
+        self.spec = self.vocabulary.spec
+        self.ids = vocabulary(self.spec)
+        self.added = {token["content"]: token for token in self.spec["added_tokens"]}
         self.end = max(self.ids.values()) + 1
         self._built: tuple[Json, tokenizers.Tokenizer] | None = None
-        self._stored = self._signature() if self.vocabulary.origin == LAYOUT else None
+        self._stored = self._signature() if self.vocabulary.origin == TOKENIZER_JSON else None
 
     def _signature(self) -> Json:
         """What an edit can change. It is far cheaper to compare than the whole vocabulary."""
-        model = self.layout["model"]
+        model = self.spec["model"]
         sizes = {key: len(v) if isinstance(v, dict | list) else v for key, v in model.items()}
-        return {part: json.dumps(v) for part, v in (self.layout | {"model": sizes}).items()}
+        return {part: json.dumps(v) for part, v in (self.spec | {"model": sizes}).items()}
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
-        """The layout as a working tokenizer. A build is slow, so it is kept while it is right."""
+        """The spec as a working tokenizer. A build is slow, so it is kept while it is right."""
         now = self._signature()
         try:
             if self._built is None or self._built[0] | {PROCESSOR: ""} != now | {PROCESSOR: ""}:
-                self._built = now, build(self.layout)
+                self._built = now, build(self.spec)
             elif self._built[0] != now:
-                bare = new_layout({"type": "BPE", "vocab": {}, "merges": []})
-                bare[PROCESSOR] = self.layout[PROCESSOR]
+                bare = new_spec({"type": "BPE", "vocab": {}, "merges": []})
+                bare[PROCESSOR] = self.spec[PROCESSOR]
                 self._built[1].post_processor = build(bare).post_processor
                 self._built = now, self._built[1]
         except ValueError as error:
@@ -79,12 +79,12 @@ class Draft:
             self.ids[text], self.end = id_, max(self.end, id_ + 1)
         if text not in self.added:
             self.added[text] = added_token(text, self.ids[text], special)
-            self.layout["added_tokens"].append(self.added[text])
+            self.spec["added_tokens"].append(self.added[text])
         return self.added[text]
 
     def close_gaps(self, file: str) -> list[int]:
         """Fill unused ids with placeholders, since the loader numbers added tokens by counting."""
-        model = self.layout["model"]["vocab"]
+        model = self.spec["model"]["vocab"]
         if self.end - len(self.ids) > WIDEST_GAP:
             message = f"It declares the id {self.end - 1:,}, far past the other tokens. Correct it."
             raise Refused(Check.ADDED_TOKEN_IDS, file, message)
@@ -95,26 +95,26 @@ class Draft:
         if isinstance(model, dict):
             last = max(model.values())
             model.update({text: self.ids[text] for text in self.added if self.ids[text] < last})
-        self.layout["added_tokens"].sort(key=lambda token: token["id"])
+        self.spec["added_tokens"].sort(key=lambda token: token["id"])
         return gaps
 
     def finish(self) -> Tokenizer:
         source, sound = self.source, self.vocabulary.sound
         files = dict(self.templates)
         if self._signature() == self._stored:
-            files[LAYOUT] = source.contents[LAYOUT]
+            files[TOKENIZER_JSON] = source.contents[TOKENIZER_JSON]
         else:
-            files[LAYOUT] = self.backend.to_str(pretty=True).encode()
+            files[TOKENIZER_JSON] = self.backend.to_str(pretty=True).encode()
         files |= {name: source.contents[name] for name in (MODEL, VOCAB, MERGES) if name in sound}
-        if is_byte_level(self.layout):
+        if is_byte_level(self.spec):
             if VOCAB not in files:
-                files[VOCAB] = json_bytes(self.layout["model"]["vocab"])
+                files[VOCAB] = json_bytes(self.spec["model"]["vocab"])
             if MERGES not in files:
-                files[MERGES] = merges_file(merges_of(self.layout))
+                files[MERGES] = merges_file(merges_of(self.spec))
 
         # Readers of tokenizer.model and vocab.json learn of added tokens from these files alone.
         pieces = self.vocabulary.pieces
-        own = len(pieces.pieces if pieces else self.layout["model"]["vocab"])
+        own = len(pieces.pieces if pieces else self.spec["model"]["vocab"])
         beyond = {text: token["id"] for text, token in self.added.items() if token["id"] >= own}
         if beyond and (pieces or ADDED in source):
             files[ADDED] = source.to_bytes(ADDED, beyond)

@@ -8,7 +8,7 @@ from launcher.preflight import installed
 from launcher.preflight.findings import Json
 from launcher.preflight.installed import GENERIC
 from launcher.tokenizer.byte_level import splitter
-from launcher.tokenizer.layout import is_byte_level
+from launcher.tokenizer.spec import is_byte_level
 
 END = "<|endoftext|>"
 LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -30,7 +30,7 @@ def is_known(name: str) -> bool:
     return name in {*AS_STORED, *DEFAULT_NAMES, *installed.tokenizer_classes().values()}
 
 
-def class_used(declared: str | None, model_type: str, layout: Json | None = None) -> str:
+def class_used(declared: str | None, model_type: str, spec: Json | None = None) -> str:
     """The class that AutoTokenizer picks; GENERIC for any that reads tokenizer.json as stored."""
     registered = installed.tokenizer_classes().get(model_type, GENERIC)
     generic = {*AS_STORED, "MistralCommonBackend"}
@@ -38,18 +38,18 @@ def class_used(declared: str | None, model_type: str, layout: Json | None = None
     if model_type in installed.overruling_types():
         name = registered.removesuffix("Fast")
     elif (model_type in installed.tokenizer_classes() and registered in generic) or (
-        name == "LlamaTokenizer" and declared and layout and is_byte_level(layout)
+        name == "LlamaTokenizer" and declared and spec and is_byte_level(spec)
     ):
         return GENERIC
     return name if is_known(name) and name not in generic else GENERIC
 
 
-def rebuilt(layout: Json, name: str, settings: Json) -> Json | None:
-    """`layout` as the class `name` rebuilds it; None if only the real class can tell."""
-    if name not in DEFAULT_NAMES or "merges" not in layout["model"]:
+def rebuilt(spec: Json, name: str, settings: Json) -> Json | None:
+    """`spec` as the class `name` rebuilds it; None if only the real class can tell."""
+    if name not in DEFAULT_NAMES or "merges" not in spec["model"]:
         return None
     prefix = settings.get("add_prefix_space")
-    model = {"type": "BPE", **{key: layout["model"][key] for key in ("vocab", "merges")}}
+    model = {"type": "BPE", **{key: spec["model"][key] for key in ("vocab", "merges")}}
     normalizer: Json | None = None
     split: Json | None = None
     if name in SENTENCEPIECE_CLASSES:
@@ -63,11 +63,11 @@ def rebuilt(layout: Json, name: str, settings: Json) -> Json | None:
     else:
         normalizer = None if name == "GPT2Tokenizer" else {"type": "NFC"}
         split = splitter("qwen" if name == "Qwen2Tokenizer" else "gpt2", bool(prefix))
-    return layout | {"model": model, "normalizer": normalizer, "pre_tokenizer": split}
+    return spec | {"model": model, "normalizer": normalizer, "pre_tokenizer": split}
 
 
-def apply_class_rules(layout: Json, name: str, settings: Json) -> bool:
+def apply_class_rules(spec: Json, name: str, settings: Json) -> bool:
     """Give a bare vocab.json and merges.txt the rules of their class, if they are known."""
-    rules = None if name in SENTENCEPIECE_CLASSES else rebuilt(layout, name, settings)
-    layout.update(rules or {})
+    rules = None if name in SENTENCEPIECE_CLASSES else rebuilt(spec, name, settings)
+    spec.update(rules or {})
     return rules is not None

@@ -14,13 +14,13 @@ from launcher.files import json_bytes, whole_folder
 from launcher.model.companions import read_companions
 from launcher.model.headers import ENTRIES
 from launcher.model.reading import parse_json
+from launcher.preflight.checks.embedding import EmbeddingPlan
+from launcher.preflight.checks.tokenizer import compare_with_sentencepiece
 from launcher.preflight.diagnosis import Diagnosis, Repair
 from launcher.preflight.findings import Findings, Json
 from launcher.preflight.proof import prove
 from launcher.preflight.record import RECORD, Record, stamp
-from launcher.preflight.rows import RowPlan
 from launcher.preflight.tables import rewrite
-from launcher.preflight.tokenizer_checks import compare_with_sentencepiece
 from launcher.tokenizer.value import FILE_NAMES
 
 FICLONE = 0x40049409  # Linux's request for a copy that shares blocks until either side is written
@@ -72,7 +72,9 @@ def _write_small_files(repair: Repair, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _write_weights(repair: Repair, rows: RowPlan, folder: Path) -> dict[str, tuple[Json, Json]]:
+def _write_weights(
+    repair: Repair, rows: EmbeddingPlan, folder: Path
+) -> dict[str, tuple[Json, Json]]:
     """Link or rewrite each file, and return its stamps: the source's, and the result's."""
     edits = rows.edits(repair.draft)
     edited = {repair.tensors[name].file for name in edits}
@@ -113,7 +115,7 @@ def link(source: Path, target: Path) -> None:
 
 
 def _write_record(
-    repair: Repair, rows: RowPlan, folder: Path, weights: dict[str, tuple[Json, Json]]
+    repair: Repair, rows: EmbeddingPlan, folder: Path, weights: dict[str, tuple[Json, Json]]
 ) -> None:
     small = [
         path for path in sorted(folder.iterdir()) if path.is_file() and path.name not in weights

@@ -4,7 +4,7 @@ import base64
 import re
 from dataclasses import dataclass
 
-from launcher.tokenizer.layout import Json, new_layout
+from launcher.tokenizer.spec import Json, new_spec
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -38,8 +38,8 @@ def splitter(rule: str, prefix_space: bool = False) -> Json:
 
 
 def from_pair(vocab: dict[str, int], merges: Merges, rule: str = "gpt2") -> Json:
-    layout = new_layout({"type": "BPE", "vocab": vocab, "merges": merges})
-    return layout | {"pre_tokenizer": splitter(rule), "decoder": dict(BYTE_LEVEL)}
+    spec = new_spec({"type": "BPE", "vocab": vocab, "merges": merges})
+    return spec | {"pre_tokenizer": splitter(rule), "decoder": dict(BYTE_LEVEL)}
 
 
 def parse_merges(content: bytes) -> Merges:
@@ -50,8 +50,8 @@ def parse_merges(content: bytes) -> Merges:
     return merges
 
 
-def merges_of(layout: Json) -> Merges:
-    merges = layout["model"].get("merges", [])
+def merges_of(spec: Json) -> Merges:
+    merges = spec["model"].get("merges", [])
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
 
 
@@ -89,7 +89,7 @@ class RankFile:
     def rule(self) -> str:
         return RULE_BY_SIZE.get(len(self.ordinary), "cl100k")
 
-    def layout(self) -> Json:
+    def spec(self) -> Json:
         vocab = dict(self.ordinary)
         ranked = sorted(
             (rank, vocab[token[:cut]], [token[:cut], token[cut:]])
@@ -97,6 +97,6 @@ class RankFile:
             for cut in range(1, len(token))
             if token[:cut] in vocab and token[cut:] in vocab
         )
-        layout = from_pair(vocab, [merge[-1] for merge in ranked], self.rule)
-        layout["model"]["ignore_merges"] = True  # tiktoken looks a whole word up first
-        return layout
+        spec = from_pair(vocab, [merge[-1] for merge in ranked], self.rule)
+        spec["model"]["ignore_merges"] = True  # tiktoken looks a whole word up first
+        return spec

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from launcher.tokenizer.layout import library_errors
+from launcher.tokenizer.spec import library_errors
 
 PROBES = (
     "A plain sentence, with the usual words in it.",

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import normalizers
 
-from launcher.tokenizer.layout import Json, added_token, library_errors, new_layout
+from launcher.tokenizer.spec import Json, added_token, library_errors, new_spec
 
 PROTO: Any = sentencepiece_model_pb2  # its classes are made at run time
 ModelProto, TrainerSpec = PROTO.ModelProto, PROTO.TrainerSpec
@@ -62,23 +62,23 @@ class SentencePieceModel:
         ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id()}
         return {f"{role}_token": self.pieces[id_][0] for role, id_ in ids.items() if id_ >= 0}
 
-    def layout(self) -> Json:
+    def spec(self) -> Json:
         unigram = self.proto.trainer_spec.model_type == TrainerSpec.UNIGRAM
-        layout = new_layout(self._unigram() if unigram else self._bpe())
+        spec = new_spec(self._unigram() if unigram else self._bpe())
         specials = self.of_type(Piece.UNKNOWN, Piece.CONTROL)
-        layout["added_tokens"] = [added_token(text, id_) for text, id_ in specials.items()]
-        layout["normalizer"] = {"type": "Sequence", "normalizers": self._normalizers()}
-        layout["decoder"] = {"type": "Sequence", "decoders": self._decoders()}
+        spec["added_tokens"] = [added_token(text, id_) for text, id_ in specials.items()]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": self._normalizers()}
+        spec["decoder"] = {"type": "Sequence", "decoders": self._decoders()}
         if self.user_defined and not unigram:
             # As added tokens they would each be followed by a dummy prefix. So they are cut out
             # after normalizing instead, and `ignore_merges` looks each one up whole.
-            layout["pre_tokenizer"] = {
+            spec["pre_tokenizer"] = {
                 "type": "Split",
                 "pattern": {"Regex": _any_of(self.user_defined)},
                 "behavior": "Isolated",
                 "invert": False,
             }
-        return layout
+        return spec
 
     def _bpe(self) -> Json:
         ordinary = self.ordinary

@@ -10,8 +10,8 @@ from transformers.models.auto import configuration_auto, modeling_auto, tokeniza
 
 from launcher.preflight import inspect, installed
 from launcher.preflight.stock import DEFAULT_NAMES
-from launcher.tokenizer.layout import library_errors
 from launcher.tokenizer.probes import PROBES
+from launcher.tokenizer.spec import library_errors
 from tests.preflight import folders
 from tests.preflight.helpers import (
     codes,

@@ -10,14 +10,14 @@ from launcher.preflight.findings import Check, Findings, Json, Refused
 
 
 @dataclass(frozen=True)
-class Source:
+class FolderFiles:
     """Files by their standard names, and the bytes of those that have been read."""
 
     paths: dict[str, Path]
     contents: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, folder: Path) -> "Source":
+    def of(cls, folder: Path) -> "FolderFiles":
         try:
             paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
         except OSError as error:

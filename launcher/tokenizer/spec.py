@@ -13,7 +13,7 @@ Json = dict[str, Any]
 MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
-def new_layout(model: Json) -> Json:
+def new_spec(model: Json) -> Json:
     parts = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
     return {"version": "1.0", "added_tokens": [], **dict.fromkeys(parts), "model": model}
 
@@ -43,22 +43,22 @@ def library_errors() -> Iterator[None]:
         os.close(standard_error)
 
 
-def build(layout: Json) -> tokenizers.Tokenizer:
+def build(spec: Json) -> tokenizers.Tokenizer:
     with library_errors():
-        return tokenizers.Tokenizer.from_str(json.dumps(layout))
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
-def model_vocabulary(layout: Json) -> dict[str, int]:
+def model_vocabulary(spec: Json) -> dict[str, int]:
     """The ids of the model's own tokens, without those that are only added."""
-    vocab = layout["model"]["vocab"]
+    vocab = spec["model"]["vocab"]
     if isinstance(vocab, dict):
         return vocab
     return {text: id_ for id_, (text, _) in enumerate(vocab)}
 
 
-def vocabulary(layout: Json) -> dict[str, int]:
-    added = {token["content"]: token["id"] for token in layout["added_tokens"]}
-    return added | model_vocabulary(layout)
+def vocabulary(spec: Json) -> dict[str, int]:
+    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    return added | model_vocabulary(spec)
 
 
 def steps(part: Json | None) -> list[Json]:
@@ -71,12 +71,12 @@ def steps(part: Json | None) -> list[Json]:
     return [step for item in nested for step in steps(item)]
 
 
-def is_byte_level(layout: Json) -> bool:
-    parts = steps(layout.get("pre_tokenizer")) + steps(layout.get("decoder"))
-    return "merges" in layout["model"] and any(step.get("type") == "ByteLevel" for step in parts)
+def is_byte_level(spec: Json) -> bool:
+    parts = steps(spec.get("pre_tokenizer")) + steps(spec.get("decoder"))
+    return "merges" in spec["model"] and any(step.get("type") == "ByteLevel" for step in parts)
 
 
-def set_wrapping(layout: Json, before: list[str], after: list[str]) -> None:
+def set_wrapping(spec: Json, before: list[str], after: list[str]) -> None:
     """Make plain encoding put exactly these tokens around a text."""
 
     def wrapped(name: str, type_id: int) -> list[Json]:
@@ -86,7 +86,7 @@ def set_wrapping(layout: Json, before: list[str], after: list[str]) -> None:
         )
         return [*start, {"Sequence": {"id": name, "type_id": type_id}}, *end]
 
-    ids = vocabulary(layout)
+    ids = vocabulary(spec)
     template = {
         "type": "TemplateProcessing",
         "single": wrapped("A", 0),
@@ -95,6 +95,6 @@ def set_wrapping(layout: Json, before: list[str], after: list[str]) -> None:
             text: {"id": text, "ids": [ids[text]], "tokens": [text]} for text in before + after
         },
     }
-    kept = [step for step in steps(layout.get("post_processor")) if step.get("type") == "ByteLevel"]
+    kept = [step for step in steps(spec.get("post_processor")) if step.get("type") == "ByteLevel"]
     sequence = {"type": "Sequence", "processors": [*kept, template]}
-    layout["post_processor"] = sequence if kept else template
+    spec["post_processor"] = sequence if kept else template

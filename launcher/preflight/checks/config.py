@@ -7,7 +7,7 @@ from launcher.model.headers import TensorInfo
 from launcher.model.reading import FETCH_AGAIN, is_id
 from launcher.preflight import installed
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.source import Source
+from launcher.preflight.folder import FolderFiles
 
 CONFIG = "config.json"
 SPELLINGS = {
@@ -50,7 +50,7 @@ def dimension(config: Json, name: str) -> int | None:
     return None
 
 
-def read_config(source: Source, findings: Findings) -> Json:
+def read_config(source: FolderFiles, findings: Findings) -> Json:
     if CONFIG not in source:
         raise Refused(Check.DAMAGED_SETTINGS, CONFIG, f"It is missing. {FETCH_AGAIN}")
     config = source.settings(CONFIG, findings)
@@ -106,7 +106,7 @@ def is_familiar(config: Json) -> bool:
 
 
 def check_shapes(config: Json, tensors: Mapping[str, TensorInfo], entry: str) -> None:
-    """Every layer's matrices, for the model types whose layout is known. Others pass."""
+    """Every layer's matrices, for the model types whose spec is known. Others pass."""
     expected = _layer_shapes(config)
     layers = dimension(config, "layers")
     if not layers or not is_familiar(config):

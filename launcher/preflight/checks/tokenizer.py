@@ -6,23 +6,30 @@ from typing import TYPE_CHECKING
 
 from launcher.hub import locate
 from launcher.preflight import installed, stock
-from launcher.preflight.added_tokens import check_added_tokens
-from launcher.preflight.chat import check_own_template, choose_template
-from launcher.preflight.draft import SETTINGS, Draft
-from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.installed import GENERIC
-from launcher.preflight.proof import read_back
-from launcher.preflight.source import Source
-from launcher.preflight.special_tokens import (
+from launcher.preflight.checks.added_tokens import check_added_tokens
+from launcher.preflight.checks.chat_template import check_own_template, choose_template
+from launcher.preflight.checks.special_tokens import (
     check_named_tokens,
     check_pad_token,
     check_wrapping,
     keep_whole,
 )
-from launcher.preflight.vocabulary import FILES, LAYOUT, MERGES, MODEL, VOCAB, read_vocabulary
+from launcher.preflight.checks.vocabulary import (
+    FILES,
+    MERGES,
+    MODEL,
+    TOKENIZER_JSON,
+    VOCAB,
+    read_vocabulary,
+)
+from launcher.preflight.draft import SETTINGS, Draft
+from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.folder import FolderFiles
+from launcher.preflight.installed import GENERIC
+from launcher.preflight.proof import read_back
 from launcher.tokenizer.byte_level import BYTE_LEVEL
-from launcher.tokenizer.layout import build, is_byte_level, steps
 from launcher.tokenizer.probes import PROBES, differing_share, encode_all
+from launcher.tokenizer.spec import build, is_byte_level, steps
 
 if TYPE_CHECKING:
     from launcher.recipe.schema import TokenizerSettings
@@ -31,20 +38,21 @@ if TYPE_CHECKING:
 STALE_KEYS = ("auto_map", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
 
 
-def tokenizer_source(model: Source, path: str | None) -> Source:
+def tokenizer_files(path: str | None, model: FolderFiles | None = None) -> FolderFiles:
     """The tokenizer's files: the model's own, another folder's, or one file under our name."""
+    model = model or FolderFiles({})
     if path and (file := Path(path).expanduser()).is_file():
-        beside = model if SETTINGS in model else Source.of(file.parent)
+        beside = model if SETTINGS in model else FolderFiles.of(file.parent)
         kept = {name: place for name, place in beside.paths.items() if name not in FILES}
-        return Source(kept | _vocabulary_paths(file))
-    source = Source.of(locate(path).folder) if path else model
+        return FolderFiles(kept | _vocabulary_paths(file))
+    source = FolderFiles.of(locate(path).folder) if path else model
     others = [
         n
         for n in source.paths
         if n in ("spiece.model", "tiktoken.model") or n.endswith(".tiktoken")
     ]
     if MODEL not in source and others:
-        return Source(source.paths | {MODEL: source.paths[others[0]]})
+        return FolderFiles(source.paths | {MODEL: source.paths[others[0]]})
     return source
 
 
@@ -52,7 +60,7 @@ def _vocabulary_paths(file: Path) -> dict[str, Path]:
     if file.suffix not in (".json", ".txt", ".bpe"):
         return {MODEL: file}
     if file.suffix == ".json" and not file.name.endswith((VOCAB, "encoder.json")):
-        return {LAYOUT: file}
+        return {TOKENIZER_JSON: file}
     prefix = file.name.removesuffix(VOCAB).removesuffix(MERGES)  # as in gpt2-vocab.json
     names = (
         ("encoder.json", "vocab.bpe")
@@ -64,7 +72,7 @@ def _vocabulary_paths(file: Path) -> dict[str, Path]:
 
 
 def check_tokenizer(
-    source: Source, config: Json, findings: Findings, recipe: "TokenizerSettings | None"
+    source: FolderFiles, config: Json, findings: Findings, recipe: "TokenizerSettings | None"
 ) -> Draft:
     settings = source.settings(SETTINGS, findings)
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
@@ -76,7 +84,7 @@ def check_tokenizer(
     _check_stored_rules(draft)
     check_added_tokens(draft)
     _check_class(draft, declared, model_type)
-    check_named_tokens(draft, stock.class_used(meant, model_type, draft.layout), config)
+    check_named_tokens(draft, stock.class_used(meant, model_type, draft.spec), config)
     keep_whole(draft, [text for text, token in draft.added.items() if token["special"]])
     check_wrapping(draft)
     _pin_class(draft, meant)
@@ -104,16 +112,16 @@ def _meant_class(declared: str | None, model_type: str) -> str:
 
 
 def _check_stored_rules(draft: Draft) -> None:
-    layout = draft.layout
-    for part, key in ((layout, "truncation"), (layout, "padding"), (layout["model"], "dropout")):
+    spec = draft.spec
+    for part, key in ((spec, "truncation"), (spec, "padding"), (spec["model"], "dropout")):
         if part.get(key):
             message = f"It stores {key}, which applies to every text."
-            draft.findings.repair(Check.STORED_RULES, LAYOUT, message, part[key], None)
+            draft.findings.repair(Check.STORED_RULES, TOKENIZER_JSON, message, part[key], None)
             part[key] = None
-    if is_byte_level(layout) and not layout.get("decoder"):
-        layout["decoder"] = dict(BYTE_LEVEL)
+    if is_byte_level(spec) and not spec.get("decoder"):
+        spec["decoder"] = dict(BYTE_LEVEL)
         message = "It has no decoder, so spaces would be decoded as Ġ."
-        draft.findings.repair(Check.STORED_RULES, LAYOUT, message, None, "ByteLevel")
+        draft.findings.repair(Check.STORED_RULES, TOKENIZER_JSON, message, None, "ByteLevel")
 
 
 def _check_class(draft: Draft, declared: str | None, model_type: str) -> None:
@@ -127,13 +135,13 @@ def _check_class(draft: Draft, declared: str | None, model_type: str) -> None:
         message = f"transformers 4 has no {declared}."
         findings.repair(Check.NOT_PORTABLE, SETTINGS, message, declared, GENERIC)
 
-    name = stock.class_used(declared, model_type, draft.layout)
+    name = stock.class_used(declared, model_type, draft.spec)
     draft.overruled = name != GENERIC and model_type in installed.overruling_types()
-    if draft.vocabulary.origin != LAYOUT:
+    if draft.vocabulary.origin != TOKENIZER_JSON:
         return
     if name == GENERIC:
         # The newest transformers makes this exception. Older ones give garbage.
-        if declared and declared.startswith("LlamaTokenizer") and is_byte_level(draft.layout):
+        if declared and declared.startswith("LlamaTokenizer") and is_byte_level(draft.spec):
             message = f"{declared} is for SentencePiece, and tokenizer.json is byte-level."
             findings.repair(Check.REBUILT_FROM_CLASS, SETTINGS, message, declared, GENERIC)
         return
@@ -155,12 +163,12 @@ def _drift(draft: Draft, name: str) -> float:
     specials = [text for text, token in draft.added.items() if token["special"]]
     texts = [*PROBES, *(f"before{text}after {text} more" for text in specials[:2])]
     expected = encode_all(draft.backend, texts)
-    if (layout := stock.rebuilt(draft.layout, name, draft.settings)) is not None:
+    if (spec := stock.rebuilt(draft.spec, name, draft.settings)) is not None:
         try:
-            return differing_share(encode_all(build(layout), texts), expected)
+            return differing_share(encode_all(build(spec), texts), expected)
         except ValueError:
             return 1.0
-    found = read_back(draft.source.paths[LAYOUT].parent, texts).get("ids")
+    found = read_back(draft.source.paths[TOKENIZER_JSON].parent, texts).get("ids")
     return differing_share(found, expected) if found else 1.0
 
 
@@ -175,8 +183,8 @@ def _pin_class(draft: Draft, meant: str) -> None:
     for key in STALE_KEYS:
         settings.pop(key, None)
     # transformers 4 overwrites the stored flag with this one.
-    prefix = any(step.get("add_prefix_space") for step in steps(draft.layout.get("pre_tokenizer")))
-    if is_byte_level(draft.layout) and bool(settings.get("add_prefix_space")) != prefix:
+    prefix = any(step.get("add_prefix_space") for step in steps(draft.spec.get("pre_tokenizer")))
+    if is_byte_level(draft.spec) and bool(settings.get("add_prefix_space")) != prefix:
         settings["add_prefix_space"] = prefix
 
 

@@ -3,10 +3,10 @@
 import re
 
 from launcher.model.reading import is_id
+from launcher.preflight.checks.vocabulary import MODEL, TOKENIZER_JSON
 from launcher.preflight.draft import ADDED, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
-from launcher.preflight.vocabulary import LAYOUT, MODEL
-from launcher.tokenizer.layout import MATCHING_FLAGS, model_vocabulary
+from launcher.tokenizer.spec import MATCHING_FLAGS, model_vocabulary
 
 
 def check_added_tokens(draft: Draft) -> None:
@@ -32,15 +32,15 @@ def check_added_tokens(draft: Draft) -> None:
 
 def _check_stored(draft: Draft) -> None:
     """The loader ignores the id beside an added token if the model knows its text."""
-    model = model_vocabulary(draft.layout)
+    model = model_vocabulary(draft.spec)
     taken = set(model.values())
-    draft.layout["added_tokens"] = list(draft.added.values())
+    draft.spec["added_tokens"] = list(draft.added.values())
     for text, token in draft.added.items():
         clashes = text not in model and token["id"] in taken
         id_ = draft.end if clashes else draft.ids[text]
         if id_ != token["id"]:
             message = f"The added token {text!r} is listed at an id that it would not get."
-            draft.findings.repair(Check.ADDED_TOKEN_IDS, LAYOUT, message, token["id"], id_)
+            draft.findings.repair(Check.ADDED_TOKEN_IDS, TOKENIZER_JSON, message, token["id"], id_)
             token["id"] = draft.ids[text] = id_
             draft.end = max(draft.end, id_ + 1)
         taken.add(id_)
@@ -48,7 +48,7 @@ def _check_stored(draft: Draft) -> None:
 
 def _declarations(draft: Draft) -> list[tuple[str, int, str, Json]]:
     decoder = draft.settings.get("added_tokens_decoder") or {}
-    replaceable = bool(decoder) or draft.vocabulary.origin == LAYOUT
+    replaceable = bool(decoder) or draft.vocabulary.origin == TOKENIZER_JSON
     legacy = draft.source.settings(ADDED, draft.findings, replaceable=replaceable)
     declared: list[tuple[str, int, str, Json]] = []
     for key, token in decoder.items() if isinstance(decoder, dict) else [("", None)]:
@@ -69,20 +69,20 @@ def _rename(draft: Draft, old: str, new: str) -> bool:
     pieces = draft.vocabulary.pieces
     if not pieces or draft.vocabulary.origin != MODEL or old in pieces.named_tokens.values():
         return False
-    id_, vocab = draft.ids[old], draft.layout["model"]["vocab"]
+    id_, vocab = draft.ids[old], draft.spec["model"]["vocab"]
     placeholder = old not in pieces.ordinary or re.fullmatch(r"[<\[][\w|]{5,}[>\]]", old)
     if not placeholder or id_ >= len(pieces.pieces) or pieces.processor.is_byte(id_):
         return False
     if isinstance(vocab, dict):
         vocab[new] = vocab.pop(old)
         if old in pieces.ordinary:
-            merges = draft.layout["model"]["merges"]
+            merges = draft.spec["model"]["merges"]
             merges[:] = [merge for merge in merges if old not in (*merge, "".join(merge))]
     else:
         vocab[id_][0] = new
     draft.ids[new] = draft.ids.pop(old)
     if old in draft.added:
-        draft.layout["added_tokens"].remove(draft.added.pop(old))
+        draft.spec["added_tokens"].remove(draft.added.pop(old))
     draft.add(new)
     return True
 
@@ -98,6 +98,6 @@ def _declare(draft: Draft, file: str, id_: int, text: str, flags: Json) -> None:
         return
     token = draft.added[text]
     stored = {flag: token[flag] for flag in matching}
-    if stored != matching and draft.vocabulary.origin == LAYOUT:
+    if stored != matching and draft.vocabulary.origin == TOKENIZER_JSON:
         message = f"It matches {text!r} by other rules than tokenizer.json does."
         draft.findings.repair(Check.ADDED_TOKEN_IDS, file, message, matching, stored)

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.model.reading import Damaged, read_bytes
+from launcher.preflight.checks.special_tokens import keep_whole
 from launcher.preflight.draft import SETTINGS, Draft
 from launcher.preflight.findings import Check, Refused
-from launcher.preflight.special_tokens import keep_whole
 from launcher.tokenizer.probes import encode_all
 from launcher.tokenizer.value import NAMED_TEMPLATES, chat_templates
 

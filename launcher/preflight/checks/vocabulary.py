@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, TypeVar
 
 from launcher.model.reading import FETCH_AGAIN, Damaged, is_id, parse_json
 from launcher.preflight.findings import Check, Findings, Json, Refused
-from launcher.preflight.source import Source
+from launcher.preflight.folder import FolderFiles
 from launcher.preflight.stock import apply_class_rules
 from launcher.tokenizer import byte_level
 from launcher.tokenizer.byte_level import RankFile
-from launcher.tokenizer.layout import build, is_byte_level, model_vocabulary
 from launcher.tokenizer.probes import PROBES, encode_all
+from launcher.tokenizer.spec import build, is_byte_level, model_vocabulary
 
 if TYPE_CHECKING:
     from launcher.tokenizer.spm import SentencePieceModel
 
-LAYOUT, MODEL, VOCAB, MERGES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
-FILES = (LAYOUT, MODEL, VOCAB, MERGES)
+TOKENIZER_JSON, MODEL, VOCAB, MERGES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+FILES = (TOKENIZER_JSON, MODEL, VOCAB, MERGES)
 LARGEST_ID = 2**22
 ELSEWHERE = "Or name a sound tokenizer in the recipe's `tokenizer.path`."
 T = TypeVar("T")
@@ -27,14 +32,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    layout: Json
+    spec: Json
     origin: str  # the file that the ids come from
     sound: tuple[str, ...]  # the source's files that may be kept
     pieces: "SentencePieceModel | None"
 
 
 def read_vocabulary(
-    source: Source, tokenizer_class: str, settings: Json, found: Findings
+    source: FolderFiles, tokenizer_class: str, settings: Json, found: Findings
 ) -> Vocabulary:
     damage: dict[str, str] = {}
 
@@ -47,53 +52,53 @@ def read_vocabulary(
             damage[name] = f"It cannot be read: {str(error).rstrip('.')}."
         return None
 
-    layout, model = read(LAYOUT, _parse_layout), read(MODEL, _parse_model)
+    spec, model = read(TOKENIZER_JSON, _parse_spec), read(MODEL, _parse_model)
     vocab, merges = read(VOCAB, _parse_vocab), read(MERGES, byte_level.parse_merges)
-    origin = LAYOUT
-    if layout:
-        source.check_encoding(LAYOUT, found)
-    elif model and (layout := read(MODEL, lambda _: model.layout())):
+    origin = TOKENIZER_JSON
+    if spec:
+        source.check_encoding(TOKENIZER_JSON, found)
+    elif model and (spec := read(MODEL, lambda _: model.spec())):
         origin = MODEL
         message = "It is the only sound vocabulary, and each reader converts it in its own way."
         if isinstance(model, RankFile):
             message = f"A tiktoken file stores no split rule. By its size, it gets {model.rule}'s."
-        found.repair(Check.CONVERTED_VOCABULARY, MODEL, message, None, LAYOUT)
+        found.repair(Check.CONVERTED_VOCABULARY, MODEL, message, None, TOKENIZER_JSON)
     elif vocab and merges is not None:
-        origin, layout = VOCAB, _join_pair(vocab, merges)
-        if not _salvage_rules(source, layout) and not apply_class_rules(
-            layout, tokenizer_class, settings
+        origin, spec = VOCAB, _join_pair(vocab, merges)
+        if not _salvage_rules(source, spec) and not apply_class_rules(
+            spec, tokenizer_class, settings
         ):
             message = "No file says how text is split before merging, so GPT-2's rule is used."
-            found.repair(Check.CONVERTED_VOCABULARY, VOCAB, message, None, LAYOUT)
+            found.repair(Check.CONVERTED_VOCABULARY, VOCAB, message, None, TOKENIZER_JSON)
     else:
         raise _nothing_to_read(source, damage)
 
-    if origin == LAYOUT and model:
-        _compare(MODEL, model.ordinary, layout)
+    if origin == TOKENIZER_JSON and model:
+        _compare(MODEL, model.ordinary, spec)
     if origin != VOCAB and vocab:
-        _compare(VOCAB, vocab, layout)
-    if origin == LAYOUT and merges is not None and merges != byte_level.merges_of(layout):
+        _compare(VOCAB, vocab, spec)
+    if origin == TOKENIZER_JSON and merges is not None and merges != byte_level.merges_of(spec):
         damage[MERGES] = "Its merges are not those of tokenizer.json."
     for name, reason in damage.items():
-        rebuilt = name == LAYOUT or (name != MODEL and is_byte_level(layout))
+        rebuilt = name == TOKENIZER_JSON or (name != MODEL and is_byte_level(spec))
         outcome = f"rebuilt from {origin}" if rebuilt else "left out"
         found.repair(Check.DAMAGED_VOCABULARY, name, reason, "damaged", outcome)
     sound = tuple(name for name in FILES if name in source and name not in damage)
-    return Vocabulary(layout, origin, sound, None if isinstance(model, RankFile) else model)
+    return Vocabulary(spec, origin, sound, None if isinstance(model, RankFile) else model)
 
 
-def _parse_layout(content: bytes) -> Json:
-    layout = parse_json(content)
-    backend = build(layout)
-    if backend.get_vocab_size() == 0 or not isinstance(layout["model"], dict):
+def _parse_spec(content: bytes) -> Json:
+    spec = parse_json(content)
+    backend = build(spec)
+    if backend.get_vocab_size() == 0 or not isinstance(spec["model"], dict):
         raise Damaged("Its vocabulary is empty.")
-    layout.setdefault("added_tokens", [])
-    if not all(isinstance(token, dict) and token["content"] for token in layout["added_tokens"]):
+    spec.setdefault("added_tokens", [])
+    if not all(isinstance(token, dict) and token["content"] for token in spec["added_tokens"]):
         raise Damaged("An added token is empty.")
-    _check_ids(model_vocabulary(layout))
+    _check_ids(model_vocabulary(spec))
     backend.no_padding()
     encode_all(backend, PROBES)
-    return layout
+    return spec
 
 
 def _parse_model(content: bytes) -> "SentencePieceModel | RankFile":
@@ -138,21 +143,21 @@ def _join_pair(vocab: dict[str, int], merges: byte_level.Merges) -> Json:
     return byte_level.from_pair(vocab, merges)
 
 
-def _salvage_rules(source: Source, layout: Json) -> bool:
+def _salvage_rules(source: FolderFiles, spec: Json) -> bool:
     """The rules come first in a tokenizer.json, so one that is cut short usually still has them."""
-    head = source.contents.get(LAYOUT, b"").partition(b'"model":')[0]
+    head = source.contents.get(TOKENIZER_JSON, b"").partition(b'"model":')[0]
     with suppress(Damaged, ValueError):
-        rules = parse_json(head + b'"model": null}') | {"model": layout["model"]}
-        salvaged = _parse_layout(json.dumps(layout | rules).encode())
-        layout.update(salvaged)
+        rules = parse_json(head + b'"model": null}') | {"model": spec["model"]}
+        salvaged = _parse_spec(json.dumps(spec | rules).encode())
+        spec.update(salvaged)
         return True
     return False
 
 
-def _compare(name: str, ids: dict[str, int], layout: Json) -> None:
+def _compare(name: str, ids: dict[str, int], spec: Json) -> None:
     """Publishers rename a few unused tokens in one file only, so a few may be absent."""
-    added = {token["content"]: token["id"] for token in layout["added_tokens"]}
-    truth = added | model_vocabulary(layout)
+    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    truth = added | model_vocabulary(spec)
     moved = [text for text, id_ in ids.items() if truth.get(text, id_) != id_ and text not in added]
     absent = ids.keys() - truth.keys()
     if moved or len(absent) > len(ids) / 100:
@@ -165,7 +170,7 @@ def _compare(name: str, ids: dict[str, int], layout: Json) -> None:
         raise Refused(Check.FOREIGN_VOCABULARY, name, message)
 
 
-def _nothing_to_read(source: Source, damage: dict[str, str]) -> Refused:
+def _nothing_to_read(source: FolderFiles, damage: dict[str, str]) -> Refused:
     for name, reason in damage.items():
         message = f"{reason} No other vocabulary is sound. {FETCH_AGAIN} {ELSEWHERE}"
         return Refused(Check.DAMAGED_VOCABULARY, name, message)
@@ -177,4 +182,4 @@ def _nothing_to_read(source: Source, damage: dict[str, str]) -> Refused:
         "There is no tokenizer.json, no tokenizer.model, and no vocab.json with merges.txt. "
         f"Copy one from where the model came. {ELSEWHERE}"
     )
-    return Refused(Check.MISSING_VOCABULARY, LAYOUT, message)
+    return Refused(Check.MISSING_VOCABULARY, TOKENIZER_JSON, message)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from launcher.model.adapter import CONFIG
 from launcher.model.headers import TensorInfo, list_tensors
+from launcher.preflight.checks.tokenizer import check_tokenizer
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Findings, Refused
-from launcher.preflight.source import Source
+from launcher.preflight.folder import FolderFiles
 from launcher.preflight.tables import EMBEDDING, find_table
-from launcher.preflight.tokenizer_checks import check_tokenizer
 
 
 def check_adapter_rows(
@@ -24,7 +24,7 @@ def check_adapter_rows(
     rows, width = tensors[embedding].shape
     known = rows
     with suppress(Refused):  # the base need not have a tokenizer
-        known = min(rows, check_tokenizer(Source.of(base), {}, Findings(), None).end)
+        known = min(rows, check_tokenizer(FolderFiles.of(base), {}, Findings(), None).end)
     whole = any(t.shape[1:] == (width,) and t.shape[0] >= draft.end for t in adapter.values())
     some = any("trainable_tokens" in name for name in adapter)
     lost = [

@@ -1,10 +1,10 @@
 """The ids in config.json and generation_config.json, and generation's other settings."""
 
 from launcher.model.reading import is_id
-from launcher.preflight.architecture import CONFIG, text_config, with_defaults
+from launcher.preflight.checks.config import CONFIG, text_config, with_defaults
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Findings, Json
-from launcher.preflight.source import Source
+from launcher.preflight.folder import FolderFiles
 
 GENERATION = "generation_config.json"
 ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -18,7 +18,7 @@ CACHES = ("static", "offloaded_static", "dynamic", "offloaded", "quantized", "pa
 CACHES_OLD = ("sliding_window", "hybrid_chunked", "offloaded_hybrid", "offloaded_hybrid_chunked")
 
 
-def check_generation(source: Source, config: Json, draft: Draft, rows: int) -> Json:
+def check_generation(source: FolderFiles, config: Json, draft: Draft, rows: int) -> Json:
     """Mend the ids in `config`, and return a sound generation config."""
     findings = draft.findings
     stored = source.settings(GENERATION, findings, replaceable=True)

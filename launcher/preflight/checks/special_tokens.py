@@ -3,14 +3,14 @@
 import re
 
 from launcher.model.reading import is_id
-from launcher.preflight.architecture import text_config
+from launcher.preflight.checks.config import text_config
+from launcher.preflight.checks.vocabulary import TOKENIZER_JSON
 from launcher.preflight.draft import NAMES_MAP, SETTINGS, Draft
 from launcher.preflight.findings import Check, Json, Refused
 from launcher.preflight.installed import GENERIC
 from launcher.preflight.stock import DEFAULT_NAMES, LLAMA_NAMES
-from launcher.preflight.vocabulary import LAYOUT
-from launcher.tokenizer.layout import library_errors, set_wrapping
 from launcher.tokenizer.probes import encode_all
+from launcher.tokenizer.spec import library_errors, set_wrapping
 
 USUAL = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>"),
@@ -38,7 +38,7 @@ def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None
     ]
     # Whether a role that no file mentions is meant to be empty, or was left to a class or to us.
     complete = (
-        draft.vocabulary.origin == LAYOUT
+        draft.vocabulary.origin == TOKENIZER_JSON
         and "eos_token" in declared
         and tokenizer_class in (GENERIC, *DEFAULT_NAMES)
     )
@@ -139,19 +139,19 @@ def keep_whole(draft: Draft, texts: list[str]) -> None:
             cleared = dict.fromkeys(flags, False)
             token.update(cleared)
             message = f"{text} splits into pieces when it directly follows text."
-            draft.findings.repair(Check.MARKER_SPLIT, LAYOUT, message, flags, cleared)
+            draft.findings.repair(Check.MARKER_SPLIT, TOKENIZER_JSON, message, flags, cleared)
 
 
 def check_wrapping(draft: Draft) -> None:
     """Plain encoding starts with one BOS if the model uses one, and does not end with EOS."""
-    settings, stored = draft.settings, draft.vocabulary.origin == LAYOUT
+    settings, stored = draft.settings, draft.vocabulary.origin == TOKENIZER_JSON
     bos, eos = settings.get("bos_token"), settings.get("eos_token")
     try:
         with library_errors():
             encoding = draft.backend.encode("a")
     except ValueError as error:
         message = f"Its post-processor is broken: {error}. Download it again."
-        raise Refused(Check.DAMAGED_VOCABULARY, LAYOUT, message) from error
+        raise Refused(Check.DAMAGED_VOCABULARY, TOKENIZER_JSON, message) from error
     mask = encoding.special_tokens_mask
     start = mask.index(0) if 0 in mask else len(mask)
     before = encoding.tokens[:start]
@@ -171,14 +171,14 @@ def check_wrapping(draft: Draft) -> None:
     old_ids, new_ids = encoding.ids[:start], [draft.ids[text] for text in new_before]
     if stored and old_ids != new_ids:
         message = f"Plain encoding starts with {before}, where the model expects {new_before}."
-        draft.findings.repair(Check.BOS_COUNT, LAYOUT, message, old_ids, new_ids)
+        draft.findings.repair(Check.BOS_COUNT, TOKENIZER_JSON, message, old_ids, new_ids)
     if after != new_after or settings.get("add_eos_token"):
-        file = LAYOUT if after != new_after else SETTINGS
+        file = TOKENIZER_JSON if after != new_after else SETTINGS
         draft.findings.repair(
             Check.EOS_APPENDED, file, f"{eos} is appended to every text.", True, False
         )
     if old_ids != new_ids or after != new_after:
-        set_wrapping(draft.layout, new_before, new_after)
+        set_wrapping(draft.spec, new_before, new_after)
     if "add_bos_token" in settings or not stored:
         settings["add_bos_token"] = bool(first)
     if "add_eos_token" in settings:

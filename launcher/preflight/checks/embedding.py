@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from launcher.model.headers import TensorInfo
-from launcher.preflight.architecture import (
+from launcher.preflight.checks.config import (
     CONFIG,
     dimension,
     is_familiar,
@@ -76,7 +76,7 @@ def _lengths(rows: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class RowPlan:
+class EmbeddingPlan:
     stored: int  # rows in the source
     count: int  # rows in the result
     tables: Mapping[str, Table]
@@ -84,7 +84,7 @@ class RowPlan:
     untrained: frozenset[int]  # rows that no training has reached, needed or not
     to_train: frozenset[int]
 
-    def needing(self, ids: Collection[int], draft: Draft) -> "RowPlan":
+    def needing(self, ids: Collection[int], draft: Draft) -> "EmbeddingPlan":
         """The plan under which the model can learn `ids` too."""
         unseen = sorted(id_ for id_ in set(ids) - self.untrained if id_ < self.stored)
         matrices = {name: t for name, t in self.tables.items() if len(t.tensor.shape) == 2}
@@ -128,7 +128,7 @@ class RowPlan:
         }
 
 
-def check_fit(draft: Draft, rows: int, where: str) -> None:
+def check_same_model(draft: Draft, rows: int, where: str) -> None:
     """A few tokens without rows were added later. Many mean that the files are mixed up."""
     rowless = [text for text, id_ in draft.ids.items() if id_ >= rows and text not in draft.added]
     if len(rowless) > MOST_ROWLESS:
@@ -141,11 +141,11 @@ def check_fit(draft: Draft, rows: int, where: str) -> None:
 
 def check_rows(
     config: Json, tensors: Mapping[str, TensorInfo], entry: str, draft: Draft, record: Record
-) -> RowPlan:
+) -> EmbeddingPlan:
     names = _table_names(config, tensors, entry, draft.findings)
     declared = dimension(config, "rows")
     stored = tensors[names[0]].shape[0] if names else declared or draft.end
-    check_fit(draft, stored, "the embedding" if names else CONFIG)
+    check_same_model(draft, stored, "the embedding" if names else CONFIG)
     _check_spare_rows(config, draft, stored)
     count = max(stored, draft.end)
     if declared and declared != stored:
@@ -169,17 +169,19 @@ def check_rows(
                 "Use only tokens and template markers that the model has."
             )
             raise Refused(Check.VOCABULARY_SIZE, entry, message)
-        return RowPlan(stored, count, {}, {}, untrained, to_train | (fresh & draft.needed_ids))
+        return EmbeddingPlan(
+            stored, count, {}, {}, untrained, to_train | (fresh & draft.needed_ids)
+        )
 
     # The sample must not depend on what is added, or `launch repair` would change a later run.
-    ordinary = min(stored, len(draft.layout["model"]["vocab"]))
+    ordinary = min(stored, len(draft.spec["model"]["vocab"]))
     skipped = untrained | {token["id"] for token in draft.added.values()}
     spaced = np.linspace(0, ordinary - 1, min(SAMPLE, ordinary)).astype(int).tolist()
     tables = {n: Table(tensors[n], tuple(r for r in spaced if r not in skipped)) for n in names}
     if not tables[names[0]].typical:
         message = "The embedding is all zeros, as in a download that was never filled in."
         draft.findings.note(Check.DAMAGED_WEIGHTS, tensors[names[0]].file.name, message)
-    plan = RowPlan(stored, count, tables, dict.fromkeys(names, fresh), untrained, to_train)
+    plan = EmbeddingPlan(stored, count, tables, dict.fromkeys(names, fresh), untrained, to_train)
     return plan.needing(draft.needed_ids, draft)
 
 
