@@ -2,8 +2,8 @@
 
 from launcher.data.cache import Dataset, Examples, Sequence, open_data
 from launcher.data.display import sample_with_mask, show_summary
-from launcher.data.examples import encode_prompt
 from launcher.data.prepare import data_changes, prepare_data
+from launcher.data.tokens.examples import encode_prompt
 
 __all__ = [
     "Dataset",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from launcher.data.encode import Tokens
+from launcher.data.tokens.encode import Tokens
 from launcher.errors import LaunchError
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from launcher.errors import LaunchError
 
-Layout = dict[str, str]  # a part of an example, such as "prompt", to the column that holds it
+Columns = dict[str, str]  # a part of an example, such as "prompt", to the column that holds it
 
 NAMES = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
@@ -28,7 +28,7 @@ SHAPES = {
 }
 
 
-class UnknownLayout(LaunchError):
+class UnknownColumns(LaunchError):
     """The columns fit no shape, or fit in several ways."""
 
 
@@ -38,7 +38,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold() or name.strip()
 
 
-def read_mapping(columns: Mapping[str, str] | None) -> Layout:
+def read_mapping(columns: Mapping[str, str] | None) -> Columns:
     """`data.columns`, with keys such as `instruction` turned into the part that they mean."""
     mapping = {}
     for key, column in (columns or {}).items():
@@ -50,14 +50,14 @@ def read_mapping(columns: Mapping[str, str] | None) -> Layout:
     return mapping
 
 
-def known_columns(columns: Iterable[str], mapping: Layout) -> int:
+def known_columns(columns: Iterable[str], mapping: Columns) -> int:
     """How many of these names mean something: what tells a header from a title or a row."""
     mapped = {plain(column) for column in mapping.values() if column}
     names = {plain(column) for column in columns if len(column) < 200}
     return sum(name in PARTS or name in mapped for name in names)
 
 
-def find_layout(columns: Iterable[str], mapping: Layout) -> Layout:
+def find_columns(columns: Iterable[str], mapping: Columns) -> Columns:
     """Detect whatever `mapping` leaves unsaid. A part mapped to "" is left out."""
     columns = [column for column in columns if column.strip()]
     found = {part: _named(column, columns) for part, column in mapping.items() if column}
@@ -93,7 +93,7 @@ def _named(wanted: str, columns: list[str]) -> list[str]:
     return matches
 
 
-def _unknown(problem: str, columns: list[str], found: dict[str, list[str]]) -> UnknownLayout:
+def _unknown(problem: str, columns: list[str], found: dict[str, list[str]]) -> UnknownColumns:
     guess = {part: names[0] for part, names in found.items() if len(names) > 1}
     if "messages" not in guess:
         pair = {part: found[part][0] for part in ("prompt", "response") if found.get(part)}
@@ -101,7 +101,7 @@ def _unknown(problem: str, columns: list[str], found: dict[str, list[str]]) -> U
         for part in ("prompt", "response"):
             guess[part] = pair.get(part) or (spare.pop(0) if spare else "COLUMN")
     line = ", ".join(f"{part}: {_quoted(column)}" for part, column in guess.items())
-    return UnknownLayout(
+    return UnknownColumns(
         f"{problem}.\n  Columns found: {', '.join(map(_quoted, columns[:40])) or 'none'}\n"
         f"  Name the right ones under `data:` in the recipe, like this:\n    columns: {{{line}}}"
     )

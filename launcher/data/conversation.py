@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.data.columns import Layout, plain
-from launcher.data.json_rows import DECODER
+from launcher.data.columns import Columns, plain
+from launcher.data.formats.json_rows import DECODER
 from launcher.data.limits import MAX_MESSAGES
 from launcher.errors import LaunchError
 
@@ -32,7 +32,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
 
 
-def read_conversation(cells: dict[str, Any], layout: Layout, system: str | None) -> Conversation:
+def read_conversation(cells: dict[str, Any], layout: Columns, system: str | None) -> Conversation:
     """`system` is for a row that has no system prompt of its own."""
     parts = {part: cells.get(column) for part, column in layout.items()}
     if "messages" in parts:

@@ -14,7 +14,7 @@ from rich.progress import Progress
 from rich.text import Text
 
 from launcher.data.cache import NOTES, TOKENIZER, Dataset, Examples, Sequence, open_data
-from launcher.data.rows import Source
+from launcher.data.formats.rows import DataFile
 from launcher.report.terminal import console
 
 Item = TypeVar("Item")
@@ -31,7 +31,7 @@ PREFIX_SAMPLE = 2000  # examples
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def counting[Item](items: Iterator[Item], title: str, sources: list[Source]) -> Iterator[Item]:
+def counting[Item](items: Iterator[Item], title: str, sources: list[DataFile]) -> Iterator[Item]:
     """Pass rows through, with a progress bar on a terminal and now and then a line in a log."""
     total = sum(source.path.stat().st_size for source in sources)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -10,8 +10,8 @@ import yaml
 from huggingface_hub import dataset_info, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.repocard import metadata_load
 
-from launcher.data.rows import Source
-from launcher.data.sources import SPLIT_WORDS, in_order, is_data_file, named_for
+from launcher.data.formats.rows import DataFile
+from launcher.data.paths import SPLIT_WORDS, in_order, is_data_file, named_for
 from launcher.errors import LaunchError
 from launcher.hub import explain_hub_errors
 
@@ -20,7 +20,7 @@ _SHARD = re.compile(r"-\d+-of-(\d+)")
 _SHARDED_SPLIT = re.compile(r"data/(.+?)-\d{5}-of-\d{5}")
 
 
-def hub_sources(repository: str, config: str | None, splits: Sequence[str]) -> list[Source]:
+def hub_files(repository: str, config: str | None, splits: Sequence[str]) -> list[DataFile]:
     """Download the first of `splits` that exists, and no other."""
     with explain_hub_errors(repository, "dataset"):
         snapshot, listing, online = _open_repository(repository)
@@ -54,7 +54,7 @@ def hub_sources(repository: str, config: str | None, splits: Sequence[str]) -> l
         for name in names:
             if not (snapshot / name).exists():
                 hf_hub_download(repository, name, repo_type="dataset", revision=snapshot.name)
-    return [Source(f"{repository}/{name}", snapshot / name) for name in names]
+    return [DataFile(f"{repository}/{name}", snapshot / name) for name in names]
 
 
 def _open_repository(repository: str) -> tuple[Path, list[str], bool]:

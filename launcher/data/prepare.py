@@ -15,12 +15,12 @@ import xxhash
 from launcher.data.cache import FORMAT, NOTES, TOKENIZER, CacheWriter, Dataset, open_data
 from launcher.data.columns import read_mapping
 from launcher.data.display import SKIPPED, counting
-from launcher.data.examples import Example, ExampleMaker
-from launcher.data.markers import BREAK
+from launcher.data.formats.rows import DataFile
+from launcher.data.holdout import first_copies, held_out_share
+from launcher.data.paths import EVAL_SPLITS, files_at, find_files
 from launcher.data.reader import Reader
-from launcher.data.rows import Source
-from launcher.data.sources import EVAL_SPLITS, find_sources, local_sources
-from launcher.data.split import first_copies, held_out_share
+from launcher.data.tokens.examples import Example, ExampleMaker
+from launcher.data.tokens.markers import BREAK
 from launcher.errors import LaunchError
 from launcher.files import whole_folder
 from launcher.recipe.schema import DataSettings
@@ -34,9 +34,9 @@ def prepare_data(
     wanted = context_length if settings.max_length == "auto" else settings.max_length
     max_length = min(wanted, context_length)
     left_out: list[str] = []
-    sources = {"train": find_sources("data.path", settings.path, [settings.split], left_out)}
+    sources = {"train": find_files("data.path", settings.path, [settings.split], left_out)}
     if isinstance(settings.eval, str):
-        sources["eval"] = find_sources("data.eval", settings.eval, EVAL_SPLITS, [])
+        sources["eval"] = find_files("data.eval", settings.eval, EVAL_SPLITS, [])
     checksums = {side: _checksums(files) for side, files in sources.items()}
     inputs = [
         FORMAT,
@@ -75,12 +75,12 @@ def data_changes(settings: DataSettings, folder: Path) -> list[str]:
         for side, (paths, splits) in sides.items()
         for path in (paths if isinstance(paths, list) else [paths])
         if isinstance(path, str)
-        for name, checksum in _checksums(local_sources(path, splits, [])).items()
+        for name, checksum in _checksums(files_at(path, splits, [])).items()
         if checksum not in cached.get(side, {}).values()  # by content, as a file may have moved
     ]
 
 
-def _checksums(sources: list[Source]) -> dict[str, str]:
+def _checksums(sources: list[DataFile]) -> dict[str, str]:
     checksums = {}
     for source in sources:
         try:
@@ -107,7 +107,7 @@ class _Notes:
 
 def _build(
     draft: Path,
-    sources: dict[str, list[Source]],
+    sources: dict[str, list[DataFile]],
     settings: DataSettings,
     maker: ExampleMaker,
     seed: int,
@@ -178,7 +178,7 @@ def _divide(
     return train, examples[held_out]
 
 
-def _nothing_usable(sources: list[Source], notes: _Notes) -> LaunchError:
+def _nothing_usable(sources: list[DataFile], notes: _Notes) -> LaunchError:
     names = ", ".join(source.name for source in sources[:5])
     reasons = [f"\n  {notes.counts[kind]:,} {kind}, as {notes.first[kind]}" for kind in notes.first]
     remedy = "\n  Raise data.max_length, or shorten the rows." * ("too long" in notes.first)

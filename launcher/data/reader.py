@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from launcher.data.columns import Layout, UnknownLayout, find_layout, plain
-from launcher.data.containers import read_rows
-from launcher.data.rows import Row, Source, check_text
+from launcher.data.columns import Columns, UnknownColumns, find_columns, plain
+from launcher.data.formats import read_rows
+from launcher.data.formats.rows import DataFile, Row, check_text
 from launcher.errors import LaunchError
 
 LOOKAHEAD = 20  # rows whose columns stand for the file's
@@ -14,14 +14,14 @@ ESSENTIAL = {"messages", "prompt", "response", "text"}
 
 
 class Reader:
-    def __init__(self, mapping: Layout, left_out: list[str]):
+    def __init__(self, mapping: Columns, left_out: list[str]):
         self._mapping, self._left_out = mapping, left_out
         self._mapping_applied = False
         self.files: list[dict[str, Any]] = []  # what was read from each, for the summary
 
     def rows(
-        self, sources: list[Source], limit: int | None, *, alone: bool
-    ) -> Iterator[tuple[Row, Layout]]:
+        self, sources: list[DataFile], limit: int | None, *, alone: bool
+    ) -> Iterator[tuple[Row, Columns]]:
         """Unless a file is `alone`, `data.columns` may be meant for another."""
         for source in sources:
             if limit == 0:
@@ -41,12 +41,12 @@ class Reader:
             raise LaunchError(f"data.columns: no file that was read has a column named {names}.")
 
     def _laid_out(
-        self, source: Source, rows: Iterator[Row], columns: list[str], mapped: bool
-    ) -> Iterator[tuple[Row, Layout]]:
+        self, source: DataFile, rows: Iterator[Row], columns: list[str], mapped: bool
+    ) -> Iterator[tuple[Row, Columns]]:
         mapping = self._mapping if mapped else {}
         report: dict[str, Any] = {"name": source.name, "rows": 0, "columns": {}, "ignored": []}
         self.files.append(report)
-        layouts: dict[tuple[Any, ...], Layout] = {}
+        layouts: dict[tuple[Any, ...], Columns] = {}
         for row in rows:
             # A table that mixes shapes has every column in every row, and leaves some null.
             names = tuple(name for name, cell in row.cells.items() if cell is not None)
@@ -64,7 +64,7 @@ class Reader:
             yield row, layouts[names]
 
 
-def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Layout) -> Layout:
+def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Columns) -> Columns:
     """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
     usual = _layout_or_error(list(dict.fromkeys([*columns, *names])), mapping)
     if isinstance(usual, dict):
@@ -79,8 +79,8 @@ def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Layou
     raise LaunchError(f"{row.origin}: {own if isinstance(usual, dict) else usual}")
 
 
-def _layout_or_error(columns: list[str], mapping: Layout) -> Layout | UnknownLayout:
+def _layout_or_error(columns: list[str], mapping: Columns) -> Columns | UnknownColumns:
     try:
-        return find_layout(columns, mapping)
-    except UnknownLayout as error:
+        return find_columns(columns, mapping)
+    except UnknownColumns as error:
         return error

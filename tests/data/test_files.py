@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from launcher.data import json_rows
+from launcher.data.formats import json_rows
 from launcher.errors import LaunchError
 from tests.data.helpers import exchanges, notes, prepare, write_rows
 

@@ -8,7 +8,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from launcher.data import encode_prompt, turns
+from launcher.data import encode_prompt
+from launcher.data.tokens import turns
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import ChatTemplate, bundled_template
 from tests import tiny

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from launcher.data.columns import Layout
-from launcher.data.json_rows import json_rows
+from launcher.data.columns import Columns
+from launcher.data.formats.json_rows import read_json
+from launcher.data.formats.rows import GZIP, DataFile, Row, open_text
+from launcher.data.formats.tables import delimited_rows
 from launcher.data.limits import check_expansion
-from launcher.data.rows import GZIP, Row, Source, open_text
-from launcher.data.tables import delimited_rows
 from launcher.errors import LaunchError
 
 UNREADABLE = {
@@ -23,7 +23,7 @@ UNREADABLE = {
 }
 
 
-def read_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
+def read_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> Iterator[Row]:
     try:
         with source.open() as file:
             signature = file.read(4)
@@ -32,7 +32,7 @@ def read_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[
         if signature == b"PAR1":
             yield from _parquet_rows(source)
         elif signature == b"PK\x03\x04":
-            from launcher.data.workbook import workbook_rows
+            from launcher.data.formats.workbook import workbook_rows
 
             yield from workbook_rows(source, mapping, left_out)
         else:
@@ -43,24 +43,24 @@ def read_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[
         raise LaunchError(f"{source.name}: cannot read it: {error}. Copy it again.") from None
 
 
-def _check_gzip(source: Source) -> None:
+def _check_gzip(source: DataFile) -> None:
     with source.path.open("rb") as raw, gzip.open(raw) as file:
         while file.read(2**20):
             check_expansion(source.name, raw.tell(), file.tell())
 
 
-def _text_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
+def _text_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> Iterator[Row]:
     with open_text(source) as file:
         start = file.read(2**16).lstrip()
     if start.startswith("version https://git-lfs"):
         raise LaunchError(f"{source.name}: this is a Git LFS pointer. Run `git lfs pull`.")
     named_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", source.name, re.IGNORECASE)
     if named_json or re.match(r'\{\s*"|\[\s*[{\[]', start):
-        return json_rows(source)
+        return read_json(source)
     return delimited_rows(source, mapping, left_out)
 
 
-def _parquet_rows(source: Source) -> Iterator[Row]:
+def _parquet_rows(source: DataFile) -> Iterator[Row]:
     import pyarrow as pa
     from pyarrow import parquet
 

@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any
 
 from launcher.data.conversation import Conversation, Message
-from launcher.data.encode import Passage
-from launcher.data.markers import BREAK
-from launcher.data.turns import Turns, sample_tool
+from launcher.data.tokens.encode import Passage
+from launcher.data.tokens.markers import BREAK
+from launcher.data.tokens.turns import Turns, sample_tool
 from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
 
 # Of each message: its role, whether it is trained, has text, has reasoning, and its calls.

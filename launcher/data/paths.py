@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.data.rows import Source
+from launcher.data.formats.rows import DataFile
 from launcher.errors import LaunchError
 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx|xlsm)(\.gz)?$", re.IGNORECASE)
@@ -20,18 +20,18 @@ SPLIT_WORDS = {
 }
 
 
-def find_sources(
+def find_files(
     key: str, paths: str | list[str], splits: Sequence[str], left_out: list[str]
-) -> list[Source]:
+) -> list[DataFile]:
     """Each file once, in order. Where there are splits, the first of `splits` that exists."""
-    sources: dict[Path, Source] = {}
+    sources: dict[Path, DataFile] = {}
     for path in [paths] if isinstance(paths, str) else paths:
-        found = local_sources(path, splits, left_out)
+        found = files_at(path, splits, left_out)
         if not found and (hub_id := as_hub_id(path)):
-            from launcher.data.hub import hub_sources
+            from launcher.data.hub import hub_files
 
             wanted = [hub_id["split"]] if hub_id["split"] else splits
-            found = hub_sources(hub_id["repo"], hub_id["config"], wanted)
+            found = hub_files(hub_id["repo"], hub_id["config"], wanted)
         if not found:
             raise LaunchError(f"{key}: {_why_nothing(path)}")
         for source in found:
@@ -39,22 +39,22 @@ def find_sources(
     return list(sources.values())
 
 
-def local_sources(path: str, splits: Sequence[str], left_out: list[str]) -> list[Source]:
+def files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
     """The files on this machine that a path stands for, if any."""
     place = Path(path).expanduser()
     if not path.strip():
         return []
     if place.is_file():
-        return [Source(path, place)]
+        return [DataFile(path, place)]
     if place.is_dir():
-        return _folder_sources(place, splits, left_out)
+        return _folder_files(place, splits, left_out)
     sources = []
     matches = [Path(name) for name in in_order(glob.glob(str(place), recursive=True))]  # noqa: PTH207
     for match in matches:
         if match.is_dir():
-            sources += _folder_sources(match, splits, left_out)
+            sources += _folder_files(match, splits, left_out)
         elif is_data_file(match.name) or (match.suffix == place.suffix and match.name[:2] != "~$"):
-            sources.append(Source(str(match), match))
+            sources.append(DataFile(str(match), match))
         else:
             left_out.append(f"{match}: not a data file")
     return sources
@@ -79,7 +79,7 @@ def named_for(split: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if pattern.search(name)]
 
 
-def _folder_sources(folder: Path, splits: Sequence[str], left_out: list[str]) -> list[Source]:
+def _folder_files(folder: Path, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
     runs = [marker.parent for marker in folder.rglob("preflight.json")]
     files = (file for file in folder.rglob("*") if not any(map(file.is_relative_to, runs)))
     names = in_order([str(file.relative_to(folder)) for file in files if file.is_file()])
@@ -91,7 +91,7 @@ def _folder_sources(folder: Path, splits: Sequence[str], left_out: list[str]) ->
         if splits[0] != "train":  # a file that is named for no split is training data
             others = set(names) - set(chosen)
     left_out += [f"{folder / name}: of another split" for name in names if name in others]
-    return [Source(str(folder / name), folder / name) for name in names if name not in others]
+    return [DataFile(str(folder / name), folder / name) for name in names if name not in others]
 
 
 def in_order(names: list[str]) -> list[str]:

@@ -13,8 +13,8 @@ from itertools import pairwise
 from typing import Any
 
 from launcher.data.conversation import Conversation, Message
-from launcher.data.encode import Passage, Span
-from launcher.data.markers import BREAK, ESCAPED_BREAK, any_of, is_reasoning_tag
+from launcher.data.tokens.encode import Passage, Span
+from launcher.data.tokens.markers import BREAK, ESCAPED_BREAK, any_of, is_reasoning_tag
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import ChatTemplate, TemplateRejected, bundled_template
 

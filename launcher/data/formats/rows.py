@@ -17,7 +17,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class Source:
+class DataFile:
     name: str  # as the user knows it
     path: Path
     _file: io.BufferedReader | None = None
@@ -41,7 +41,7 @@ class Row:
 
 
 @contextmanager
-def open_text(source: Source) -> Iterator[TextIO]:
+def open_text(source: DataFile) -> Iterator[TextIO]:
     """Bytes that do not decode become surrogates, so that `check_text` can name their line."""
     with source.open() as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP) else raw

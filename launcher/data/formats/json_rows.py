@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from launcher.data.columns import PARTS, plain
+from launcher.data.formats.rows import DataFile, Row, open_text
 from launcher.data.limits import MAX_ROW, nested_too_deeply, row_too_long
-from launcher.data.rows import Row, Source, open_text
 from launcher.errors import LaunchError
 
 BLOCK = 2**20
@@ -41,7 +41,7 @@ DECODER = json.JSONDecoder(
 )
 
 
-def json_rows(source: Source) -> Iterator[Row]:
+def read_json(source: DataFile) -> Iterator[Row]:
     with open_text(source) as file:
         previous = 0
         for number, (line, value) in enumerate(_values(_Stream(file, source.name)), start=1):

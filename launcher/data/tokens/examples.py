@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from launcher.data.columns import Layout
+from launcher.data.columns import Columns
 from launcher.data.conversation import BadRow, Conversation, as_text, read_conversation
-from launcher.data.encode import SLICE, Encoder, Passage, Tokens
-from launcher.data.fidelity import FaithfulTurns
+from launcher.data.formats.rows import Row, check_text
 from launcher.data.limits import MAX_NESTING, MAX_ROW, nested_too_deeply, row_too_long
-from launcher.data.markers import BREAK, any_of, find_markers
-from launcher.data.rows import Row, check_text
-from launcher.data.turns import Turns
+from launcher.data.tokens.encode import SLICE, Encoder, Passage, Tokens
+from launcher.data.tokens.fidelity import FaithfulTurns
+from launcher.data.tokens.markers import BREAK, any_of, find_markers
+from launcher.data.tokens.turns import Turns
 from launcher.errors import LaunchError
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
@@ -59,7 +59,7 @@ class ExampleMaker:
             return FaithfulTurns(Turns(self._tokenizer, "tool_use"))
         return self._faithful
 
-    def examples(self, rows: Iterator[tuple[Row, Layout]]) -> Iterator[Example]:
+    def examples(self, rows: Iterator[tuple[Row, Columns]]) -> Iterator[Example]:
         """The tokenizer lets go of the GIL, so a batch is encoded while the next is rendered."""
         with ThreadPoolExecutor(1) as pool:
             jobs: deque[Future[list[Example]]] = deque()
@@ -69,7 +69,7 @@ class ExampleMaker:
                     yield from jobs.popleft().result()
             yield from jobs.pop().result()
 
-    def _batches(self, rows: Iterator[tuple[Row, Layout]]) -> Iterator[list[Example]]:
+    def _batches(self, rows: Iterator[tuple[Row, Columns]]) -> Iterator[list[Example]]:
         batch, size = [], 0
         for row, layout in rows:
             batch.append(self._rendered(row, layout))
@@ -84,7 +84,7 @@ class ExampleMaker:
         text = self._turns.render(safe, prompt=True)
         return self._encoder.encode([Passage(text, ())])[0].ids.tolist()
 
-    def _rendered(self, row: Row, layout: Layout) -> Example:
+    def _rendered(self, row: Row, layout: Columns) -> Example:
         example = Example(row.origin)
         try:
             if "text" in layout:

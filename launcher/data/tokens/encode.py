@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from tokenizers import Encoding
 
-from launcher.data.markers import BREAK, LiteralTokenizer, any_of
+from launcher.data.tokens.markers import BREAK, LiteralTokenizer, any_of
 from launcher.tokenizer import Tokenizer
 
 Span = tuple[int, int]

@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import TextIO
 
-from launcher.data.columns import Layout, UnknownLayout, find_layout, known_columns
+from launcher.data.columns import Columns, UnknownColumns, find_columns, known_columns
+from launcher.data.formats.rows import DataFile, Row, check_text, open_text
 from launcher.data.limits import MAX_ROW, row_too_long
-from launcher.data.rows import Row, Source, check_text, open_text
 from launcher.errors import LaunchError
 
 Record = tuple[int, list[str]]  # a line number and its cells
@@ -19,7 +19,7 @@ HEADER_SEARCH = 30  # rows that are not blank
 QUOTING = "Put a cell in double quotes if it holds a separator, a line break or a quote (doubled)."
 
 
-def find_header(candidates: list[Record], mapping: Layout) -> Record:
+def find_header(candidates: list[Record], mapping: Columns) -> Record:
     """The likeliest header among the first rows: any above it are a title."""
     fitting = next((line for line, cells in candidates if _fits(cells, mapping)), None)
     if fitting is not None:  # a title can fit too, but lines further down are data
@@ -36,9 +36,9 @@ def find_header(candidates: list[Record], mapping: Layout) -> Record:
     return max(candidates, key=score)
 
 
-def _fits(cells: list[str], mapping: Layout) -> bool:
-    with suppress(UnknownLayout):
-        return bool(find_layout([cell for cell in cells if len(cell) < 200], mapping))
+def _fits(cells: list[str], mapping: Columns) -> bool:
+    with suppress(UnknownColumns):
+        return bool(find_columns([cell for cell in cells if len(cell) < 200], mapping))
     return False
 
 
@@ -57,7 +57,7 @@ def table_rows(name: str, header: Record, records: Iterator[Record]) -> Iterator
             yield Row(f"{name}:{line}", row)
 
 
-def delimited_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
+def delimited_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
     # Each of the first lines is read alone, since a title need not follow the rules of quoting.
     readings = [
@@ -80,14 +80,14 @@ def delimited_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iter
     yield from table_rows(source.name, header, _of_width(records, header[1], source.name))
 
 
-def _first_lines(source: Source) -> list[tuple[int, str]]:
+def _first_lines(source: DataFile) -> list[tuple[int, str]]:
     with open_text(source) as file:
         lines = enumerate(islice(_lines(file, source.name), 100_000), start=1)
         filled = ((number, line[:20_000]) for number, line in lines if line.strip())
         return list(islice(filled, HEADER_SEARCH))
 
 
-def _quotes_are_balanced(source: Source) -> bool:
+def _quotes_are_balanced(source: DataFile) -> bool:
     """Spreadsheets quote the cells of a TSV. Other programs leave quotes as they were typed."""
     with open_text(source) as file, suppress(csv.Error):
         deque(csv.reader(_lines(file, source.name), delimiter="\t", strict=True), maxlen=0)
@@ -103,7 +103,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _records(
-    source: Source, delimiter: str, *, start: int, spaced: bool, quoted: bool
+    source: DataFile, delimiter: str, *, start: int, spaced: bool, quoted: bool
 ) -> Iterator[Record]:
     with open_text(source) as file:
         reader = csv.reader(

@@ -14,10 +14,10 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
-from launcher.data.columns import Layout, known_columns
+from launcher.data.columns import Columns, known_columns
+from launcher.data.formats.rows import DataFile, Row
+from launcher.data.formats.tables import HEADER_SEARCH, Record, find_header, table_rows
 from launcher.data.limits import check_expansion
-from launcher.data.rows import Row, Source
-from launcher.data.tables import HEADER_SEARCH, Record, find_header, table_rows
 from launcher.errors import LaunchError
 
 MAX_SHEET_ROWS = 2**20  # as in Excel
@@ -25,7 +25,7 @@ _NUMBER_FORMAT = re.compile(r"([^0#?]*)([#,]*0[0,]*)(?:\.(0+))?([^0#?/]*)")
 _DATE_FIELD = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|am/pm|y+|m+|d+|h+|s+', re.IGNORECASE)
 
 
-def workbook_rows(source: Source, mapping: Layout, left_out: list[str]) -> Iterator[Row]:
+def workbook_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> Iterator[Row]:
     """The rows of each visible sheet that has a header. The other sheets go into `left_out`."""
     try:
         with zipfile.ZipFile(source.path) as archive:
@@ -48,7 +48,7 @@ def _open(file: BinaryIO, *, computed: bool) -> Any:
 
 
 def _sheet_rows(
-    source: Source, sheets: list[Any], mapping: Layout, left_out: list[str]
+    source: DataFile, sheets: list[Any], mapping: Columns, left_out: list[str]
 ) -> Iterator[Row]:
     tables = []
     for sheet in sheets:
@@ -69,7 +69,7 @@ def _sheet_rows(
             left_out.append(f"{name}: the sheet has no known column")
 
 
-def _records(source: Source, sheet: Any, name: str) -> Iterator[Record]:
+def _records(source: DataFile, sheet: Any, name: str) -> Iterator[Record]:
     sheet.reset_dimensions()  # some writers state a size that leaves rows out
     formulas = _formula_rows(source, sheet.title)
     for line, cells in enumerate(sheet.iter_rows(), start=1):
@@ -90,7 +90,7 @@ def _records(source: Source, sheet: Any, name: str) -> Iterator[Record]:
         yield line, texts
 
 
-def _formula_rows(source: Source, title: str) -> Iterator[tuple[int, Any]]:
+def _formula_rows(source: DataFile, title: str) -> Iterator[tuple[int, Any]]:
     with source.path.open("rb") as file, closing(_open(file, computed=False)) as book:
         book[title].reset_dimensions()
         yield from enumerate(book[title].iter_rows(), start=1)

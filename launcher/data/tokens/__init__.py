@@ -1,0 +1,1 @@
+"""Conversations, through the chat template, to token ids and targets."""
