@@ -33,7 +33,7 @@ def main() -> None:
         seconds, peak = perf_counter() - started, peak_memory(ranks.device)
         metrics = [{"loss": loss, "seconds": seconds, "peak_memory": peak}]
     else:
-        steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
+        steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
         groups = (sequences_of(dataset.train, steps.examples(n + 1)) for n in range(steps.total))
         metrics = [asdict(train_step(engine, plan, ranks, *at)) for at in enumerate(groups, 1)]
     run.metrics.write_text("".join(json.dumps(line) + "\n" for line in metrics))

@@ -2,17 +2,33 @@
 
 from launcher.data.cache import Dataset, Examples, Sequence, open_data
 from launcher.data.display import sample_with_mask, show_summary
+from launcher.data.paths import local_files
 from launcher.data.prepare import data_changes, prepare_data
+from launcher.data.prompts import (
+    Prompt,
+    Prompting,
+    held_out_prompts,
+    read_examples,
+    read_prompts,
+    trained_prompting,
+)
 from launcher.data.tokens.examples import encode_prompt
 
 __all__ = [
     "Dataset",
     "Examples",
+    "Prompt",
+    "Prompting",
     "Sequence",
     "data_changes",
     "encode_prompt",
+    "held_out_prompts",
+    "local_files",
     "open_data",
     "prepare_data",
+    "read_examples",
+    "read_prompts",
     "sample_with_mask",
     "show_summary",
+    "trained_prompting",
 ]

@@ -40,6 +40,7 @@ class Sequence:
 class Examples:
     _arrays: dict[str, np.ndarray]
     _members: np.ndarray
+    mixture: tuple[tuple[int, float], ...] = ()  # each data set's example count and weight
 
     def __len__(self) -> int:
         return len(self._members)
@@ -77,6 +78,11 @@ class Dataset:
     summary: dict[str, Any]
 
     @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """The template's arguments that most examples were trained with."""
+        return self.summary.get("template_kwargs", {})
+
+    @property
     def sample_texts(self) -> list[str]:
         return self.summary["sample_texts"]
 
@@ -97,7 +103,7 @@ def open_data(folder: Path) -> Dataset:
             "Delete that folder, and it is made again from `data.path`."
         ) from None
     held_out = Examples(arrays, arrays["eval"]) if len(arrays["eval"]) else None
-    train = Examples(arrays, arrays["train"])
+    train = Examples(arrays, arrays["train"], tuple(map(tuple, summary.get("mixture", ()))))
     return Dataset(folder, train, held_out, arrays["used_ids"].tolist(), summary)
 
 

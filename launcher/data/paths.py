@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.data.formats.rows import DataFile
 from launcher.errors import LaunchError
+from launcher.recipe.schema import DataEntry, DataSettings
 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx|xlsm)(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
@@ -37,6 +38,18 @@ def find_files(
         for source in found:
             sources.setdefault(source.path.resolve(), source)
     return list(sources.values())
+
+
+def local_files(settings: DataSettings) -> dict[str, list[Path]]:
+    """The files on this machine that would be read now, by recipe key. It asks no network."""
+    listed = settings.path if isinstance(settings.path, list) else [settings.path]
+    entries = [DataEntry(path=entry) if isinstance(entry, str) else entry for entry in listed]
+    train = [f for e in entries for f in files_at(e.path, [e.split or settings.split], [])]
+    held_out = files_at(settings.eval, EVAL_SPLITS, []) if isinstance(settings.eval, str) else []
+    return {
+        key: list({file.path.resolve(): file.path for file in files}.values())
+        for key, files in (("data.path", train), ("data.eval", held_out))
+    }
 
 
 def files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:

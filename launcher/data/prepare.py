@@ -26,13 +26,21 @@ from launcher.files import whole_folder
 from launcher.recipe.schema import DataSettings
 from launcher.tokenizer import Tokenizer
 
+DEFAULT_LENGTH = 2048  # for a model with no limit of its own, such as Mamba
+
 
 def prepare_data(
-    settings: DataSettings, tokenizer: Tokenizer, *, context_length: int, seed: int, folder: Path
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    *,
+    context_length: int | None,
+    seed: int,
+    folder: Path,
 ) -> Dataset:
     """Build the cache in `folder`, whole or not at all, unless it holds this very data."""
-    wanted = context_length if settings.max_length == "auto" else settings.max_length
-    max_length = min(wanted, context_length)
+    auto = context_length or DEFAULT_LENGTH
+    wanted = auto if settings.max_length == "auto" else settings.max_length
+    max_length = min(wanted, context_length or wanted)
     left_out: list[str] = []
     sources = {"train": find_files("data.path", settings.path, [settings.split], left_out)}
     if isinstance(settings.eval, str):

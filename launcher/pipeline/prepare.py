@@ -64,7 +64,7 @@ def _prepare(request: Request, check_fit: Check) -> bool:
             write_whole(run.recipe, recipe_text(changes.anchored(recipe, run, before)).encode())
         else:
             _start_afresh(request, check_fit)
-        steps = Steps(len(open_data(run.data).train), recipe.train, recipe.data.shuffle).total
+        steps = Steps(open_data(run.data).train, recipe.train, recipe.data.shuffle).total
         every = recipe.checkpoint.every
         keep = min(recipe.checkpoint.keep, steps // (1 if every == "auto" else every) + 1)
         prove_can_save(

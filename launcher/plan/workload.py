@@ -27,13 +27,13 @@ class Workload:
 
 
 def first_steps(recipe: Recipe, dataset: Dataset, most: int) -> Iterator[Group]:
-    steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
+    steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
     for step in range(1, min(steps.total, most) + 1):
         yield sequences_of(dataset.train, steps.examples(step))
 
 
 def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
-    steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
+    steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
     rows = []
     for step in first_steps(recipe, dataset, SAMPLED_STEPS):
         group = in_order(step, Limits(0, 0, share_prefixes=True, padded=False))

@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 
 from launcher.errors import LaunchError
+from launcher.tokenizer.value import NAMED_TEMPLATES, Tokenizer
 
 BUNDLED = ("alpaca", "chatml")
 MAX_SOURCE = 2**20  # characters; the longest published templates have about 30,000
@@ -38,6 +39,40 @@ def bundled_template(name: str, *, bos: bool = False) -> str:
     """The source of a bundled template. With `bos`, it starts with the BOS token."""
     source = (files("launcher.tokenizer") / "templates" / f"{name}.jinja").read_text("utf-8")
     return "{{- bos_token -}}\n" * bos + source
+
+
+def with_defaults(source: str, kwargs: Mapping[str, Any], *, fixed: bool = False) -> str:
+    """The template, with these arguments as its defaults. If `fixed`, a caller cannot change them.
+
+    They stand in one first line, so they reach every program that reads the template.
+    """
+    line = ""
+    for name, value in kwargs.items():
+        assignment = f"{{%- set {name} = {_literal(value)} %}}"
+        line += (
+            assignment if fixed else f"{{%- if {name} is not defined %}}{assignment}{{%- endif %}}"
+        )
+    # Jinja drops the line break after a block, so the line prints nothing.
+    return f"{line}\n{source}" if line else source
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def with_template_defaults(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer, with `with_defaults` applied to each of its templates."""
+    if not kwargs:
+        return tokenizer
+    files = dict(tokenizer.files)
+    for name, source in tokenizer.chat_templates.items():
+        file = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
+        files[file] = with_defaults(source, kwargs).encode()
+    return Tokenizer(files)
 
 
 class ChatTemplate:

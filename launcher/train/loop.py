@@ -33,7 +33,7 @@ def train(recipe: Recipe, run: RunFolder, plan: Plan, stop_requested: Callable[[
     dataset = open_data(run.data)
     note = console.print if ranks.leads else lambda _: None
     engine, plan = start_engine(run, ranks.from_leader(plan), dataset, ranks, note)
-    steps = Steps(len(dataset.train), recipe.train, recipe.data.shuffle)
+    steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
     filler = micro_batch([], plan.choices.limits, ranks.device)
     done, skipped = 0, 0
     if newest := ranks.from_leader(newest_whole(run) if ranks.leads else None):

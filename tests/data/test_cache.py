@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from launcher.data import data_changes, open_data, sample_with_mask
+from launcher.data import Examples, data_changes, open_data, sample_with_mask
 from launcher.data.steps import Steps
 from launcher.errors import LaunchError
 from launcher.recipe.schema import DataSettings, TrainSettings
@@ -135,7 +135,9 @@ def test_a_row_of_the_evaluation_file_is_not_trained_on(tmp_path):
 
 
 def test_each_epoch_holds_every_example_once_in_a_new_order():
-    steps = Steps(10, TrainSettings(global_batch_size=4, epochs=2), shuffle=True)
+    steps = Steps(
+        Examples({}, np.arange(10)), TrainSettings(global_batch_size=4, epochs=2), shuffle=True
+    )
     batches = [steps.examples(step) for step in range(1, steps.total + 1)]
     assert list(map(len, batches)) == [4, 4, 2, 4, 4, 2]
     first, second = np.concatenate(batches).reshape(2, 10).tolist()
@@ -146,8 +148,15 @@ def test_each_epoch_holds_every_example_once_in_a_new_order():
 
 
 def test_steps_follow_the_settings():
-    assert Steps(50, TrainSettings(global_batch_size=1, epochs=1.1), True).total == 55
-    assert Steps(3, TrainSettings(epochs=0.01), True).total == 1
-    steps = Steps(3, TrainSettings(global_batch_size=2, max_steps=5), shuffle=False)
+    assert (
+        Steps(
+            Examples({}, np.arange(50)), TrainSettings(global_batch_size=1, epochs=1.1), True
+        ).total
+        == 55
+    )
+    assert Steps(Examples({}, np.arange(3)), TrainSettings(epochs=0.01), True).total == 1
+    steps = Steps(
+        Examples({}, np.arange(3)), TrainSettings(global_batch_size=2, max_steps=5), shuffle=False
+    )
     assert steps.total == 5
     assert [steps.examples(step).tolist() for step in (4, 5)] == [[2], [0, 1]]

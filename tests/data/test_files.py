@@ -182,7 +182,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
 MALFORMED = {
     "cut.jsonl": (GOOD + GOOD[:-2] + "\n" + GOOD, ":2: this row is not valid JSON"),
     "quote.jsonl": (GOOD * 2 + '{"question": "a "b""}\n', ":3: this row is not valid JSON"),
-    "comma.jsonl": (GOOD + GOOD.replace("}", ",}"), ":2: .*a comma stands before"),
+    "comma.jsonl": (GOOD + GOOD.replace("}", ",}"), ":2: .*trailing comma"),
     "twice.jsonl": (GOOD + GOOD.replace("}", ', "answer": "b"}'), ':2: .*"answer" is given twice'),
     "string.jsonl": (GOOD + '"hello"\n', ":2: a row must be an object"),
     "other.jsonl": (GOOD + '{"x": "y"}\n', ":2: cannot tell which columns"),

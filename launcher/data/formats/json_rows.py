@@ -159,8 +159,6 @@ class _Stream:
         where = f"line {line}, " if line != self.line else ""
         before = self._text[max(self._position, error.pos - 30) : error.pos + 10]
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        if re.search(r",\s*[}\]]$", self._text[max(0, error.pos - 200) : error.pos + 1]):
-            problem = "a comma stands before a closing bracket"
         return LaunchError(
             f"{self.origin}: this row is not valid JSON: {problem} ({where}near {before!r}). "
             "Mend or remove it."

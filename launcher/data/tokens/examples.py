@@ -218,6 +218,10 @@ def _usable_answers(chat: Conversation, notes: list[tuple[str, str]]) -> list[in
     return answers
 
 
-def encode_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+def encode_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> list[int]:
     """The ids that training would put before the next answer."""
     return ExampleMaker(tokenizer, max_length=0).prompt_ids(messages)
