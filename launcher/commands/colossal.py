@@ -64,7 +64,6 @@ def positive(text: str) -> int:
 
 def overrides_of(flags: argparse.Namespace) -> list[str]:
     from launcher.dispatch.placement import world_size
-    from launcher.plan.hardware import detect_hardware
     from launcher.recipe import load_recipe
 
     settings = {
@@ -88,6 +87,5 @@ def overrides_of(flags: argparse.Namespace) -> list[str]:
         if value is not None
     ]
     recipe = load_recipe(NO_RECIPE, [*own, *flags.overrides])
-    ranks = world_size(recipe, detect_hardware(recipe).processes)
-    batch = flags.batch_size * flags.accumulation_steps * ranks
+    batch = flags.batch_size * flags.accumulation_steps * world_size(recipe)
     return [*own, f"train.global_batch_size={batch}", *flags.overrides]

@@ -12,7 +12,7 @@ from launcher.run.folder import RunFolder
 SLOW_DISK = 100e6  # bytes a second that a busy shared file system can be counted on for
 LEAST_LEAD = 120  # seconds to finish a step and a small save
 MOST_LEAD = 65535  # sbatch's own limit
-SET_BY_US = {
+REFUSED_OPTIONS = {
     "ntasks": "`run.processes` sets the workers on each node",
     "ntasks-per-node": "`run.processes` sets the workers on each node",
     "ntasks-per-gpu": "`run.processes` sets the workers on each node",
@@ -28,8 +28,8 @@ def options_of(recipe: Recipe) -> dict[str, str | bool]:
         key.replace("_", "-"): value if isinstance(value, bool) else str(value)
         for key, value in recipe.run.slurm.items()
     }
-    for key in options.keys() & SET_BY_US:
-        raise LaunchError(f"run.slurm.{key}: cannot be set: {SET_BY_US[key]}. Remove it.")
+    for key in options.keys() & REFUSED_OPTIONS:
+        raise LaunchError(f"run.slurm.{key}: cannot be set: {REFUSED_OPTIONS[key]}. Remove it.")
     if options.get("nodes", str(recipe.run.nodes)) != str(recipe.run.nodes):
         raise LaunchError(f"run.slurm.nodes: write `run.nodes: {options['nodes']}` instead.")
     time_limit(options)

@@ -1,7 +1,7 @@
-"""A worker's line to the launcher on its node: a local socket that carries lines of JSON.
+"""The connection between a worker and its node's launcher: a Unix socket with lines of JSON.
 
 The launcher sends its orders once the run is prepared, then at most one byte, which means "stop".
-The worker says when it has begun, and how it ended. A line that closes early is a death.
+The worker reports when it has begun and how it ended. If the socket closes before that, it died.
 """
 
 import json
@@ -12,7 +12,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-ADDRESS = "LAUNCH_SOCKET"
+from launcher.dispatch import LINK_ADDRESS
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outcome:
 
 
 def root_cause(outcomes: list[Outcome]) -> Outcome:
-    """One rank's end crashes the others' collectives, so a crash is the last to be blamed."""
+    """When one rank ends, the others crash in their collectives, so crashes are blamed last."""
     order = ["killed", "mistake", "crash", "stopped", "finished"]
     return min(outcomes, key=lambda outcome: (order.index(outcome.kind), outcome.time))
 
@@ -41,7 +41,7 @@ class Link:
 
     def __init__(self) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.connect("\0" + os.environ.pop(ADDRESS))
+        self.socket.connect("\0" + os.environ.pop(LINK_ADDRESS))
 
     def orders(self) -> dict[str, Any]:
         with self.socket.makefile("rb", buffering=0) as lines:  # unbuffered: "stop" may follow

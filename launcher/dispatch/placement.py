@@ -1,10 +1,12 @@
-"""What this process is, from the environment that its starter gave it."""
+"""What this process is to do, and where it stands among the nodes, from its environment."""
 
 import os
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from launcher.dispatch import job, slurm
 from launcher.errors import LaunchError
+from launcher.plan.hardware import GPU_PER_TASK, detect_hardware
 from launcher.recipe import Recipe
 
 DEFAULT_PORT = 29500
@@ -19,8 +21,30 @@ class Node:
     """0 is any free port."""
 
 
-def is_worker() -> bool:
-    """Whether a launcher of the user's own started this process as one rank."""
+class Role(Enum):
+    """A `NODE` starts workers, which get their orders from it and never read the command line."""
+
+    RANK = auto()
+    """Train as one rank. The user's own torchrun, accelerate or srun started them all."""
+    HEAD = auto()
+    """Start a launch on each node of the Slurm allocation that this process is in."""
+    SUBMITTER = auto()
+    """Prepare the run, and submit a Slurm job for it."""
+    NODE = auto()
+    """Start this machine's workers, and supervise them."""
+
+
+def role(recipe: Recipe) -> Role:
+    if _has_rank() or slurm.is_one_of_several_tasks():
+        return Role.RANK
+    if slurm.needs_srun() and not is_placed():
+        return Role.HEAD
+    if recipe.run.launcher == "slurm" and not slurm.in_allocation():
+        return Role.SUBMITTER
+    return Role.NODE
+
+
+def _has_rank() -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
@@ -29,21 +53,26 @@ def is_placed() -> bool:
     return _number("NODE_RANK", "PET_NODE_RANK", "RANK") is not None or slurm.in_step()
 
 
-def adopt_slurm_task() -> None:
-    """`srun` with several tasks on a node starts ranks, as torchrun does."""
-    if is_worker() or not slurm.in_step():
-        return
-    tasks, nodes = _number("SLURM_STEP_NUM_TASKS") or 1, _number("SLURM_STEP_NUM_NODES") or 1
-    if tasks > nodes:
-        host, port = _slurm_rendezvous()
-        os.environ.update(
-            RANK=os.environ["SLURM_PROCID"],
-            LOCAL_RANK=os.environ["SLURM_LOCALID"],
-            WORLD_SIZE=str(tasks),
-            LOCAL_WORLD_SIZE=str(-(-tasks // nodes)),
-            MASTER_ADDR=host if nodes > 1 else Node.host,
-            MASTER_PORT=str(port),
-        )
+def rank_environment() -> dict[str, str]:
+    """For a `RANK` that srun started: the variables that torchrun would have set."""
+    if _has_rank():
+        return {}
+    tasks = slurm.tasks_per_node()
+    tasks_here, local_rank = tasks[_number("SLURM_NODEID") or 0], _number("SLURM_LOCALID") or 0
+    host, port = _slurm_rendezvous()
+    variables = {
+        "RANK": os.environ["SLURM_PROCID"],
+        "LOCAL_RANK": str(local_rank),
+        "WORLD_SIZE": str(sum(tasks)),
+        "LOCAL_WORLD_SIZE": str(tasks_here),
+        "MASTER_ADDR": host if len(tasks) > 1 else Node.host,
+        "MASTER_PORT": str(port),
+    }
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible and slurm.has_gpu_for_each_task(tasks_here):
+        # torch and DeepSpeed take LOCAL_RANK as an index into the GPUs that this task can see.
+        variables |= {"LOCAL_RANK": str(local_rank % len(visible.split(","))), GPU_PER_TASK: "1"}
+    return variables
 
 
 def locate_node(nodes: int) -> Node:
@@ -71,7 +100,6 @@ def locate_node(nodes: int) -> Node:
 
 
 def spans_allocation() -> bool:
-    """Whether this process must start a launch on each node of the allocation that it is in."""
     return slurm.needs_srun() and not is_placed()
 
 
@@ -79,16 +107,21 @@ def submits(recipe: Recipe) -> bool:
     return recipe.run.launcher == "slurm" and not slurm.in_allocation()
 
 
-def world_size(recipe: Recipe, processes_here: int) -> int:
+def world_size(recipe: Recipe) -> int:
     """How many ranks a launch from this process will have."""
-    adopt_slurm_task()
-    if is_worker():
-        return int(os.environ["WORLD_SIZE"])
-    if submits(recipe):
-        stated = recipe.run.processes
-        return recipe.run.nodes * (job.gpus_per_node(recipe) or 1 if stated == "auto" else stated)
-    nodes = slurm.allocated_nodes() if spans_allocation() else locate_node(recipe.run.nodes).count
-    return processes_here * nodes
+    match role(recipe):
+        case Role.RANK:
+            return int((os.environ | rank_environment())["WORLD_SIZE"])
+        case Role.SUBMITTER:
+            stated = recipe.run.processes
+            per_node = job.gpus_per_node(recipe) or 1 if stated == "auto" else stated
+            return per_node * recipe.run.nodes
+        case Role.HEAD:
+            if recipe.run.processes == "auto" and (gpus := slurm.allocated_gpus()):
+                return gpus
+            return detect_hardware(recipe).processes * slurm.allocated_nodes()
+        case Role.NODE:
+            return detect_hardware(recipe).processes * locate_node(recipe.run.nodes).count
 
 
 def _slurm_rendezvous() -> tuple[str, int]:

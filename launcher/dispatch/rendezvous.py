@@ -1,4 +1,4 @@
-"""Where ranks first meet, before any process group and its timeouts exist."""
+"""The rendezvous store, which ranks use before a process group and its timeouts exist."""
 
 import os
 import socket

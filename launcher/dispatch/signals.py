@@ -1,4 +1,4 @@
-"""Signals ask for a save and a stop. Nothing may outlive the process that started it."""
+"""Turning signals into a checkpoint and a clean stop, and leaving no orphan process."""
 
 import ctypes
 import io
@@ -13,7 +13,7 @@ PR_SET_PDEATHSIG = 1
 
 
 class Signals:
-    """Records the signals that ask for a stop, from when it is made."""
+    """Installs handlers that record SIGTERM, SIGUSR1, SIGINT and SIGHUP."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
@@ -35,12 +35,12 @@ class Signals:
 
     @property
     def urgent(self) -> bool:
-        """SIGUSR1 is an early warning: it lets a step be taken, so that each requeue gains."""
+        """Any signal but SIGUSR1, which waits for a step so that each requeued job progresses."""
         return any(number != signal.SIGUSR1 for number in self.received)
 
     @property
     def impatient(self) -> bool:
-        """Ctrl-C twice. One press may arrive doubled, since wrappers forward it too."""
+        """Whether Ctrl-C was pressed twice. A wrapper that forwards SIGINT doubles one press."""
         times = self._ctrl_c_times
         return bool(times) and times[-1] - times[0] > 0.2
 
@@ -56,7 +56,7 @@ class Signals:
             self._interrupts = False
 
 
-class _Lossy(io.FileIO):
+class _IgnoringErrors(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -64,9 +64,9 @@ class _Lossy(io.FileIO):
             return len(data)
 
 
-def outlive_the_reader() -> None:
-    """A hang-up takes the terminal, and Ctrl-C takes `| tee`. Printing must not stop the save."""
-    raw = _Lossy(2, "w", closefd=False)
+def ignore_broken_stderr() -> None:
+    """Writes to a closed terminal or pipe must not abort the checkpoint save."""
+    raw = _IgnoringErrors(2, "w", closefd=False)
     encoding = sys.stderr.encoding
     sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
 

@@ -1,4 +1,4 @@
-"""Asking Slurm and telling it: the allocation, the queue, submitting and requeueing."""
+"""Slurm's environment and commands: the allocation, the queue, submitting and requeueing."""
 
 import os
 import re
@@ -12,8 +12,10 @@ from pathlib import Path
 from launcher.dispatch.signals import Signals
 from launcher.errors import LaunchError
 
-SPECIAL_STEPS = 0xFFFFFFF0  # from here up, step ids stand for the batch, extern or salloc's shell
+SPECIAL_STEPS = 0xFFFFFFF0  # ids from here up are the batch script, extern and salloc's shell
 ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+# Variables that would pass srun the sizes and GPU bindings meant for the job's own tasks.
+TASK_SETTING = re.compile(r"S(LURM|RUN)_(\w+_PER_TASK|NTASKS_PER_(GPU|TRES)|(GPU|TRES)_BIND)")
 
 
 def in_allocation() -> bool:
@@ -26,6 +28,26 @@ def in_step() -> bool:
     return step.isdecimal() and int(step) < SPECIAL_STEPS and "SLURM_STEP_NODELIST" in os.environ
 
 
+def is_one_of_several_tasks() -> bool:
+    """Whether srun started several tasks on a node. Of `srun --pty bash`, only one is in use."""
+    if not in_step() or os.isatty(0):
+        return False
+    return max(tasks_per_node()) > 1
+
+
+def tasks_per_node() -> list[int]:
+    """Of this step. Slurm writes [4, 4, 2] as `4(x2),2`."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.getenv("SLURM_STEP_TASKS_PER_NODE", "1"))
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def has_gpu_for_each_task(tasks_here: int) -> bool:
+    """`SLURM_GPUS_ON_NODE` is the step's count in some releases, and the task's in others."""
+    binding = os.environ.get("SLURMD_TRES_BIND") or os.environ.get("SLURM_TRES_BIND", "")
+    bound = re.search(r"gpu:(verbose,)?(per_task|single:1\b)", binding)
+    return bool(bound) or int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) >= tasks_here
+
+
 def is_submitted_job() -> bool:
     """Whether this is the job that `run.launcher: slurm` submitted."""
     return in_allocation() and "LAUNCH_SUBMITTED" in os.environ
@@ -33,6 +55,13 @@ def is_submitted_job() -> bool:
 
 def allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+
+
+def allocated_gpus() -> int:
+    """Over all nodes of the job, however they were asked for."""
+    shown = ask("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    totals = "".join(re.findall(r"\bJOB_GRES=(\S+)", shown))  # as in gpu:a100:8,tmpfs:100
+    return sum(map(int, re.findall(r"\bgpu(?::[^:,]+)?:(\d+)\b(?![.:])", totals)))
 
 
 def needs_srun() -> bool:
@@ -83,6 +112,11 @@ def job_state(job: str) -> str | None:
 def srun_command(nodes: int, command: Sequence[str]) -> list[str]:
     """One task on each node, with all that the job has there."""
     start = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    # A step inherits the job's --gpus-per-task from Slurm's controller too, and not only from the
+    # environment, unless it asks for GPUs in another way.
+    per_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
+    if per_task and (gpus := allocated_gpus()):
+        start.append(f"--gpus={gpus}")
     # A node that has saved exits with a status of its own, which must not kill one still saving.
     start += ["--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=30", "--export=ALL", "--quiet"]
     return [*start, "--unbuffered", *command]
@@ -90,8 +124,7 @@ def srun_command(nodes: int, command: Sequence[str]) -> list[str]:
 
 def run_on_nodes(command: Sequence[str], signals: Signals) -> int:
     """Run `command` once on each node of the allocation, and pass on a request to stop."""
-    per_task = ("CPUS_PER_TASK", "GPUS_PER_TASK", "TRES_PER_TASK")  # sized for the user's tasks
-    environment = {key: value for key, value in os.environ.items() if not key.endswith(per_task)}
+    environment = {key: text for key, text in os.environ.items() if not TASK_SETTING.match(key)}
     try:
         srun = subprocess.Popen(
             srun_command(allocated_nodes(), command),

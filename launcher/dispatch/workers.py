@@ -20,14 +20,14 @@ from typing import IO, Any
 
 import psutil
 
-from launcher.dispatch import PYTHON
-from launcher.dispatch.link import ADDRESS, Outcome, encode, root_cause
+from launcher.dispatch import LINK_ADDRESS, PYTHON
+from launcher.dispatch.link import Outcome, encode, root_cause
 from launcher.dispatch.placement import Node
 from launcher.dispatch.signals import Signals
 
 GRACE = 1.0  # seconds in which the other ranks may report, once one has failed
 PLACEMENT = ("RANK", "WORLD_SIZE")
-# An entry of torchrun's closing report. The one that it takes for the cause comes last.
+# An entry of torchrun's failure report. Its root cause comes last.
 FAILURE = re.compile(
     r"local_rank: (?P<rank>\d+)\)\s+exitcode +: (?P<status>-?\d+) \(pid: (?P<pid>\d+)"
 )
@@ -59,7 +59,7 @@ def start_workers(
         # torchrun's own complaints go to the log. Workers write everything to its standard output.
         agent = subprocess.Popen(
             command,
-            env={**inherited, **environment, ADDRESS: name, "LAUNCH_PID": str(os.getpid())},
+            env={**inherited, **environment, LINK_ADDRESS: name, "LAUNCH_PID": str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
             stderr=log,
@@ -81,7 +81,7 @@ class Workers:
     unread: dict[socket.socket, bytes] = field(default_factory=dict)
     pids: dict[socket.socket, int] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
-    first_silent: int | None = None  # the pid of the first worker to end without a word
+    first_silent: int | None = None  # the pid of the first worker to die without reporting
     begun: bool = False
 
     def supervise(
@@ -89,7 +89,7 @@ class Workers:
     ) -> Outcome:
         """Give the orders, pass on a request to stop, and wait for the end.
 
-        `elsewhere` gives other nodes' failures, on which NCCL would wait and not raise.
+        `elsewhere` gives other nodes' failures, since NCCL hangs on those rather than raising.
         """
         next_look = 0.0
         told_to_stop = False
@@ -107,18 +107,18 @@ class Workers:
             if not ready and self.agent.poll() is not None:
                 self.outcomes.append(Outcome("killed"))
                 break
-            for line in ready:
-                if line is self.listener:
+            for connection in ready:
+                if connection is self.listener:
                     self._accept(orders)
                 else:
-                    self._read(line)
+                    self._read(connection)
         outcome = root_cause(self.outcomes)
         return self._explain_death() if outcome.kind == "killed" else outcome
 
     def _ask_to_stop(self, signals: Signals) -> None:
-        for line in self.unread:  # one rank is enough, since they agree
+        for connection in self.unread:  # the ranks all-reduce the request, so one is enough
             with suppress(OSError):
-                line.sendall(b".")
+                connection.sendall(b".")
         again = " Ctrl-C again stops without saving." * (signal.SIGINT in signals.received)
         print(f"Saving after this step.{again}", file=sys.stderr)
 
@@ -128,34 +128,34 @@ class Workers:
         return overdue or len(self.outcomes) >= self.count
 
     def _accept(self, orders: dict[str, Any]) -> None:
-        line, _ = self.listener.accept()
-        peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        connection, _ = self.listener.accept()
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, user, _ = struct.unpack("3I", peer)
         if user != os.geteuid():  # an abstract address has no permissions of its own
-            line.close()
+            connection.close()
             return
-        self.unread[line], self.pids[line] = b"", pid
-        with suppress(OSError):  # a worker that has died shows as a closed line
-            line.sendall(encode(orders))
+        self.unread[connection], self.pids[connection] = b"", pid
+        with suppress(OSError):  # a worker that has died shows as a closed connection
+            connection.sendall(encode(orders))
 
-    def _read(self, line: socket.socket) -> None:
+    def _read(self, connection: socket.socket) -> None:
         received = b""
         with suppress(OSError):
-            received = line.recv(2**16)
-        *messages, self.unread[line] = (self.unread[line] + received).split(b"\n")
+            received = connection.recv(2**16)
+        *messages, self.unread[connection] = (self.unread[connection] + received).split(b"\n")
         self.begun |= b"{}" in messages
         ends = [Outcome(**json.loads(message)) for message in messages if message != b"{}"]
         if ends or not received:
             self.outcomes += ends or [Outcome("killed")]
             if not ends and not self.first_silent:
-                self.first_silent = self.pids[line]
-            del self.unread[line]
-            line.close()
+                self.first_silent = self.pids[connection]
+            del self.unread[connection]
+            connection.close()
 
     def _explain_death(self) -> Outcome:
-        """A worker that says nothing was killed, or never started. Only torchrun knows which.
+        """Read from torchrun's log why a worker ended without reporting.
 
-        It may find several dead at once and blame a survivor, so the worker is looked up by pid.
+        torchrun may list several workers and blame the wrong one, so ours is found by its pid.
         """
         self._kill(self._descendants())
         self.linger(5)
@@ -181,8 +181,8 @@ class Workers:
         self.agent.kill()
         self._kill(descendants)
         self.agent.wait()
-        for line in self.unread:
-            line.close()
+        for connection in self.unread:
+            connection.close()
 
     def _descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -192,7 +192,7 @@ class Workers:
 
     @staticmethod
     def _kill(processes: list[psutil.Process]) -> None:
-        """Returns once they can no longer write to the run."""
+        """Kill them, and wait until they are gone, so that none can still write to the run."""
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()

@@ -8,8 +8,8 @@ import sys
 
 from launcher.dispatch import PYTHON, job, placement, slurm
 from launcher.dispatch.link import Outcome
-from launcher.dispatch.placement import Node
-from launcher.dispatch.signals import Signals, outlive_the_reader
+from launcher.dispatch.placement import Node, Role
+from launcher.dispatch.signals import Signals, ignore_broken_stderr
 from launcher.dispatch.workers import Workers, agent_command, start_workers
 from launcher.errors import RESUMABLE
 from launcher.files import write_whole
@@ -26,17 +26,17 @@ SUBMITTER_LEAVES_WITHIN = 60  # seconds: a job may start while its submitter sti
 
 def launch(request: Request) -> int:
     """Returns the exit status."""
-    outlive_the_reader()
-    placement.adopt_slurm_task()
-    if placement.is_worker():
+    ignore_broken_stderr()
+    role = placement.role(request.recipe)
+    if role is Role.RANK:
         from launcher.pipeline.worker import work_for_another_launcher
 
         return work_for_another_launcher(request)
     signals = Signals()
     try:
-        if placement.spans_allocation():
+        if role is Role.HEAD:
             status = _run_across_allocation(request, signals)
-        elif placement.submits(request.recipe):
+        elif role is Role.SUBMITTER:
             with signals.interrupting():
                 return _submit(request)
         else:

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.dispatch.link import Link, Outcome
+from launcher.dispatch.placement import rank_environment
 from launcher.dispatch.rendezvous import Meeting
-from launcher.dispatch.signals import Signals, die_with_parent, outlive_the_reader
+from launcher.dispatch.signals import Signals, die_with_parent, ignore_broken_stderr
 from launcher.errors import RESUMABLE, LaunchError
+from launcher.imports import keep_imports_offline
 from launcher.pipeline import ending
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import detect_hardware, worker_environment
@@ -29,10 +31,12 @@ SHARED_WITHIN = 90  # seconds: NFS may show a client an old folder for a minute
 
 
 def work_for_our_launcher() -> NoReturn:
+    """Under a launch of ours, which prepares the run and sends the recipe over the link."""
     die_with_parent()
+    keep_imports_offline()
     signals = Signals()
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # torchrun's standard error is only a log
-    outlive_the_reader()
+    ignore_broken_stderr()
     sys.stdout = sys.stderr
     link = Link()
 
@@ -51,6 +55,7 @@ def work_for_our_launcher() -> NoReturn:
 
 def work_for_another_launcher(request: Request) -> int:
     """Under the user's own torchrun, accelerate or srun, where rank 0 prepares and owns the run."""
+    os.environ.update(rank_environment())
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     signals = Signals()

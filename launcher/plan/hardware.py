@@ -1,14 +1,12 @@
 """What a node offers, found without importing torch or holding a GPU."""
 
 import os
-import shutil
-import subprocess
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
+from launcher.plan.gpus import torch_build, usable_gpus
 from launcher.recipe import Recipe
 
 # A card sold as 24 GB shows a little less than 24 GiB to programs.
@@ -16,6 +14,8 @@ USABLE_SHARE_OF_A_CARD = 0.98
 # Roughly, 16-bit operations a second by compute capability. Only the planner's trade-offs use it.
 MATMUL_RATES = {7.0: 9e13, 7.5: 4e13, 8.0: 2.5e14, 8.6: 7e13, 9.0: 6e14, 10.0: 1.2e15}
 USUAL_MATMUL_RATE = 1.5e14
+# Set where srun shows each rank its own GPU and hides those of the other ranks on the node.
+GPU_PER_TASK = "LAUNCH_GPU_PER_TASK"
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,30 @@ class Hardware:
     cores: int
     fast_bf16: bool
     matmul_rate: float = USUAL_MATMUL_RATE
-    cuda_build: bool = False  # of torch, whose libraries take memory even where no GPU is used
+    cuda_build: bool = False  # torch's CUDA libraries take host memory even with no GPU
 
 
 def detect_hardware(recipe: Recipe) -> Hardware:
-    """This machine, within the budgets that the recipe states."""
-    cards = _visible_cards()
-    free = min((memory for memory, _ in cards), default=0)
+    """This machine, within the budgets that the recipe states. Raises if its GPUs are unusable."""
+    build = torch_build()
+    cards = usable_gpus(build)
+    free = min(
+        (available_memory() if card.free is None else card.free for card in cards), default=0
+    )
     if stated := _stated_gpu_memory(recipe):
         free = min(free, stated)
     host = recipe.run.host_memory
-    oldest = min((capability for _, capability in cards), default=0)
+    oldest = min((card.capability for card in cards), default=0)
+    processes = _processes(recipe, len(cards))
     return Hardware(
-        gpus=len(cards),
+        gpus=processes if cards and GPU_PER_TASK in os.environ else len(cards),
         gpu_memory=free,
         host_memory=available_memory() if host == "auto" else int(host),
-        processes=_processes(recipe, len(cards)),
+        processes=processes,
         cores=_cores(),
         fast_bf16=oldest >= 8 if cards else _cpu_has_bf16(),
         matmul_rate=MATMUL_RATES.get(oldest, USUAL_MATMUL_RATE),
-        cuda_build=_has_cuda_build(),
+        cuda_build=build.cuda is not None,
     )
 
 
@@ -68,6 +72,8 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
     settings = {"OMP_NUM_THREADS": str(max(1, hardware.cores // hardware.processes))}
     settings["DS_ACCELERATOR"] = "cuda" if hardware.gpus else "cpu"
     if hardware.gpus:
+        # By default CUDA numbers mixed cards fastest first, unlike nvidia-smi.
+        settings["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         # Micro-batches differ in size, which fragments fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             settings["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -75,7 +81,7 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
         # By default glibc returns each large tensor to the kernel and faults it in again.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
         settings["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # transparent huge pages
-        # oneDNN keeps code for each shape that it meets, which over many steps splinters the heap.
+        # oneDNN caches a kernel for each tensor shape, which over many steps fragments the heap.
         settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
     return {name: os.environ.get(name, value) for name, value in settings.items()}
 
@@ -129,34 +135,3 @@ def _cores() -> int:
 
 def _cpu_has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
-
-
-def _has_cuda_build() -> bool:
-    spec = find_spec("torch")
-    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/libc10_cuda.*")))
-
-
-def _visible_cards() -> list[tuple[int, float]]:
-    """Free bytes and compute capability of each GPU that CUDA would show."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = "--query-gpu=index,uuid,memory.free,compute_cap"
-    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-    listing = subprocess.run(command, capture_output=True, text=True, check=False)
-    if listing.returncode:
-        return []
-    rows = [line.split(", ") for line in listing.stdout.splitlines()]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        chosen = [row for row in rows if any(_is_named(row, name) for name in names)]
-        # Slurm renumbers the GPUs of a job, and MIG slices have names of their own.
-        rows = chosen if len(chosen) == len(names) or "-1" in names else rows[: len(names)]
-    # Cards that share the host's memory report none of their own.
-    return [
-        (int(free) * 2**20 if free.isdigit() else available_memory(), float(capability))
-        for _, _, free, capability in rows
-    ]
-
-
-def _is_named(row: list[str], name: str) -> bool:
-    return name == row[0] or (name.startswith("GPU-") and row[1].startswith(name))

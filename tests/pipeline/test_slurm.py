@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def cluster():
     if missing := [name for name in NEEDED if not shutil.which(name, path=PATH)]:
         pytest.skip(f"needs Debian's slurm-wlm, munge and iproute2: no {missing[0]}")
     if os.geteuid() or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
-        pytest.skip("needs root, and leave to make a network namespace")
+        pytest.skip("needs root, and permission to make a network namespace")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # munge wants every folder above its socket open
         cluster = Cluster(folder)
@@ -140,5 +141,62 @@ def test_mistakes_never_reach_the_queue(cluster, project):
 def test_an_allocation_of_the_users_own_is_used_whole(cluster, project, assert_as_unbroken):
     output = cluster.launch(project, *SLURM, before=["salloc", "--nodes=2", "--ntasks-per-node=2"])
     assert "Submitted" not in output
+    assert json.loads((project / "run/plan.json").read_text())["ranks"] == 2
+    assert_as_unbroken(project / "run")
+
+
+NVIDIA_SMI = """#!/bin/sh
+case $1 in
+*driver_version*) echo 580.65.06 ;;
+--query*) for i in 0 1 2 3; do echo "$i, GPU-$i, 80000, 9.0"; done ;;
+esac
+"""
+PROBE = """
+import json, os, sys
+from launcher.dispatch import placement, slurm
+from launcher.dispatch.signals import Signals
+from launcher.plan.hardware import detect_hardware
+from launcher.recipe import Recipe
+
+recipe = Recipe(model="m", output="o", data={"path": "d"})
+role = placement.role(recipe)
+if role is placement.Role.HEAD:
+    sys.exit(slurm.run_on_nodes([sys.executable, __file__], Signals()))
+if role is placement.Role.RANK:
+    os.environ |= placement.rank_environment()
+found, gpus = detect_hardware(recipe), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+local_rank = os.environ.get("LOCAL_RANK")
+used = [gpus[int(local_rank)]] if local_rank else gpus[: found.processes]
+assert found.processes <= found.gpus, "the planner would refuse this"
+with open("used", "a") as file:
+    file.write("".join(f"{os.environ['SLURMD_NODENAME']}:{gpu} " for gpu in used))
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "gpus"),
+    [
+        ("sbatch --wait --ntasks-per-node=4 --gpus-per-task=1", (4, 4)),
+        ("salloc --ntasks=6 --gpus-per-task=1", (4, 2)),
+        ("salloc --gpus-per-node=4 --ntasks-per-gpu=1", (4, 4)),
+        ("salloc --gres=gpu:3 --ntasks-per-node=3 --gpu-bind=single:1", (3, 3)),
+        ("srun --ntasks-per-node=2 --gpus-per-task=1", (2, 2)),
+        ("srun --ntasks-per-node=2 --gpus-per-node=2", (2, 2)),
+    ],
+)
+def test_each_allocated_gpu_gets_exactly_one_worker(cluster, tmp_path, start, gpus):
+    """Slurm allocates and binds stand-in devices, so this goes as far as the choice of a GPU."""
+    scripts = {"nvidia-smi": NVIDIA_SMI, "probe.py": PROBE}
+    scripts["job"] = f"#!/bin/sh\nPATH={tmp_path}:$PATH exec {sys.executable} probe.py\n"
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    cluster.control("exec", *start.split(), "--nodes=2", "./job", folder=tmp_path)
+    expected = [f"n{node + 1}:{gpu}" for node, count in enumerate(gpus) for gpu in range(count)]
+    assert sorted((tmp_path / "used").read_text().split()) == expected
+
+
+def test_srun_with_a_task_for_each_gpu_trains(cluster, project, assert_as_unbroken):
+    cluster.launch(project, "recipe.yaml", before=["srun", "--ntasks=2", "--gpus-per-task=1"])
     assert json.loads((project / "run/plan.json").read_text())["ranks"] == 2
     assert_as_unbroken(project / "run")
