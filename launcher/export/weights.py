@@ -1,8 +1,10 @@
-"""A model as tensors that are read, and have the adapter folded in, only when asked for."""
+"""A model as tensors that are read, and have the adapter merged in, only when asked for."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,32 +13,30 @@ import torch
 from rich.progress import track
 
 from launcher.errors import LaunchError
-from launcher.inference.loading import merge_in_memory, quantized_weights, through_nf4
+from launcher.export.lora import PREFIX, TOKEN_ROWS, Edit, Lora, Misfit
+from launcher.inference.loading import (
+    adapter_key_mapping,
+    load_model,
+    merge_adapter,
+    quantized_weights,
+    skeleton_of,
+    through_nf4,
+)
 from launcher.inference.result import Result, read_json
 from launcher.model import adapter as adapters
+from launcher.model.traits import traits_of
 from launcher.model.weights import DTYPES, LazyTensor, open_tensors
 from launcher.report.terminal import console
 
-# An adapter that sets any other option is left to PEFT, so a new option cannot be merged wrongly.
-PLAIN_LORA_OPTIONS = {
-    *("auto_mapping", "base_model_name_or_path", "bias", "exclude_modules", "fan_in_fan_out"),
-    *("inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform"),
-    *("lora_alpha", "lora_dropout", "megatron_core", "peft_type", "peft_version"),
-    *("qalora_group_size", "r", "revision", "target_modules", "task_type"),
-    *("trainable_token_indices", "use_rslora"),
-}
-TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 HEAD = "lm_head.weight"
+Tensors = dict[str, LazyTensor]
 
 
 @dataclass(frozen=True)
 class Model:
     config: dict[str, Any]
-    tensors: dict[str, LazyTensor]
+    tensors: Tensors  # under the names that they have in the base's files
     notes: list[str]
-
-
-Edit = Callable[[torch.Tensor], torch.Tensor]
 
 
 def open_model(result: Result) -> Model:
@@ -45,25 +45,24 @@ def open_model(result: Result) -> Model:
             "config.json: the model is stored quantized (`quantization_config`), so it can be "
             "neither merged nor converted. Export from its unquantized weights."
         )
-    tensors = open_tensors(result.base)
+    config, stored = result.config, open_tensors(result.base)
     if result.adapter is None:
-        return Model(result.config, tensors, [])
-    quantized = quantized_weights(result) if result.is_quantized else {}
-    edits = _plain_lora_edits(result.adapter, tensors, result.config)
-    for name in quantized:
-        if edits is None or (stored := _stored_name(name, tensors)) is None:
-            edits = None
-            break
-        rounding = partial(through_nf4, DTYPES[result.provenance.precision], quantized[name])
-        edits.setdefault(stored, []).insert(0, rounding)
-    if edits is None:
-        folder = merge_in_memory(result)
-        note = "PEFT merged this adapter with the whole model in memory: it is not a plain LoRA."
-        return Model(read_json(folder / "config.json"), open_tensors(folder), [note])
-    for name, steps in edits.items():
-        base = tensors[name]
-        tensors[name] = LazyTensor(base.shape, base.dtype, partial(_edited, base, steps))
-    return Model(result.config, tensors, [])
+        return Model(config, stored, [])
+    lora = read_lora(result.adapter)
+    if lora.is_plain:
+        with suppress(Misfit):  # PEFT may know the names, as it does those of older libraries
+            merged = _merge_by_name(result, lora, stored) or _merge_converted(result, lora, stored)
+            if merged:
+                return Model(config, merged, [])
+    folder = _merge_with_peft(result)
+    note = "PEFT merged this adapter with the whole model in memory: it is not a plain LoRA."
+    return Model(read_json(folder / "config.json"), open_tensors(folder), [note])
+
+
+def read_lora(folder: Path) -> Lora:
+    tensors = open_tensors(folder, adapters.weights_entry(folder))
+    named = {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
+    return Lora(adapters.read_options(folder), named)
 
 
 def each_tensor(tensors: Mapping[str, LazyTensor]) -> Iterable[tuple[str, LazyTensor]]:
@@ -85,82 +84,76 @@ def finite_as(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     return cast
 
 
-def _edited(base: LazyTensor, edits: list[Edit]) -> torch.Tensor:
-    weight = base.load().float()
-    for edit in edits:
-        weight = edit(weight)
-    return weight
-
-
-def _plain_lora_edits(
-    adapter: Path, tensors: dict[str, LazyTensor], config: dict[str, Any]
-) -> dict[str, list[Edit]] | None:
-    """What to do to each stored tensor, or None if the adapter is more than LoRA and token rows."""
-    options = read_json(adapter / adapters.CONFIG)
-    # GPT-2 stores its layers transposed. `fan_in_fan_out` does not say so reliably under QLoRA.
-    is_gpt2 = config.get("model_type") == "gpt2"
+def _merge_by_name(result: Result, lora: Lora, stored: Tensors) -> Tensors | None:
+    """The usual case, in which the adapter names stored tensors. It needs no model class."""
     if (
-        options.get("peft_type") != "LORA"
-        or not all(isinstance(options.get(key), int | float) for key in ("r", "lora_alpha"))
-        or (options.get("fan_in_fan_out") and not is_gpt2)
-        or options.get("init_lora_weights", True) not in (True, False, "gaussian")
-        or any(value for key, value in options.items() if key not in PLAIN_LORA_OPTIONS)
+        result.is_qlora
+        or lora.options.get("fan_in_fan_out")
+        or traits_of(result.config.get("model_type", "")).transposed_weights
+        or (HEAD in stored and result.config.get("tie_word_embeddings", True))
     ):
         return None
-    rank = options["r"]
-    scale = options["lora_alpha"] / (math.sqrt(rank) if options.get("use_rslora") else rank)
-    may_be_tied = config.get("tie_word_embeddings", True)
-    parts = open_tensors(adapter, adapters.weights_entry(adapter))
-
-    edits: dict[str, list[Edit]] = {}
-    for key, part in parts.items():
-        if key.endswith(".lora_B.weight"):
-            continue
-        module = key.removesuffix(TOKEN_ROWS).removesuffix(".lora_A.weight")
-        name = _stored_name(f"{module.removeprefix('base_model.model.')}.weight", tensors)
-        if module == key or name is None or (name == HEAD and may_be_tied):
-            return None
-        shape = tensors[name].shape
-        if key.endswith(TOKEN_ROWS):
-            rows = _token_indices(options.get("trainable_token_indices") or [], module)
-            fits = part.shape == (len(rows), shape[1]) and max(rows) < shape[0]
-            edits[name] = [partial(_with_rows, rows, part)]
-            # Old checkpoints store a tied head a second time.
-            if may_be_tied and HEAD in tensors and tensors[HEAD].load().equal(tensors[name].load()):
-                edits[HEAD] = edits[name]
-        else:
-            up = parts.get(f"{module}.lora_B.weight")
-            if up is None or len(shape) != 2:
-                return None
-            transposed = is_gpt2 and name != HEAD
-            fits = (up.shape[0], part.shape[1]) == (shape[::-1] if transposed else shape)
-            edits[name] = [partial(_with_lora, part, up, scale, transposed)]
-        if not fits:
-            raise LaunchError(
-                f"{adapter}: {key} does not fit {name}, of shape {shape}. "
-                f"The adapter was trained on another model; mend `{adapters.BASE_KEY}`."
-            )
-    return edits or None
+    try:
+        edits = lora.edits(stored)
+    except Misfit:
+        return None
+    return stored | {name: _edited(stored[name], [edit]) for name, edit in edits.items()}
 
 
-def _stored_name(name: str, tensors: Mapping[str, LazyTensor]) -> str | None:
-    """Some checkpoints, such as GPT-2's, leave out the first part of every name."""
-    return next((known for known in (name, name.partition(".")[2]) if known in tensors), None)
+def _merge_converted(result: Result, lora: Lora, stored: Tensors) -> Tensors | None:
+    """Merge into the parameters that transformers would load, and convert those back."""
+    from launcher.model.conversion import Conversion
+
+    model = skeleton_of(result)
+    conversion = Conversion(model, stored)
+    parameters = conversion.parameters
+    for pattern, replacement in adapter_key_mapping(model).items():
+        renamed = {re.sub(pattern, replacement, key): t for key, t in lora.tensors.items()}
+        lora = replace(lora, tensors=renamed)
+    edits = lora.edits(parameters, model)
+
+    # Old checkpoints store a tied head a second time.
+    embedding = model.get_input_embeddings().weight
+    copies = [n for n, p in model.named_parameters(remove_duplicate=False) if p is embedding]
+    first, *others = [name for name in copies if name in parameters] or [""]
+    for name in others:
+        if parameters[name].load().equal(parameters[first].load()):
+            if name in edits and name.removesuffix(".weight") + TOKEN_ROWS not in lora.tensors:
+                return None  # LoRA on a tied head unties it
+            edits |= {name: edits[first]} if first in edits else {}
+
+    steps: dict[str, list[Edit]] = {}
+    for name, transposed in quantized_weights(model).items() if result.is_qlora else ():
+        steps[name] = [partial(through_nf4, DTYPES[result.provenance.precision], transposed)]
+    for name, edit in edits.items():
+        steps.setdefault(name, []).append(edit)
+    if not steps.keys() <= parameters.keys():
+        return None
+    return conversion.stored_with({name: _edited(parameters[name], steps[name]) for name in steps})
 
 
-def _token_indices(indices: list[int] | dict[str, list[int]], module: str) -> list[int]:
-    if isinstance(indices, list):
-        return indices
-    return next((rows for suffix, rows in indices.items() if module.endswith(suffix)), [])
+def _edited(base: LazyTensor, edits: list[Edit]) -> LazyTensor:
+    def load() -> torch.Tensor:
+        weight = base.load().float()
+        for edit in edits:
+            weight = edit(weight)
+        return weight
+
+    return replace(base, load=load)
 
 
-def _with_rows(rows: list[int], values: LazyTensor, weight: torch.Tensor) -> torch.Tensor:
-    weight[rows] = values.load().float()
-    return weight
-
-
-def _with_lora(
-    down: LazyTensor, up: LazyTensor, scale: float, transposed: bool, weight: torch.Tensor
-) -> torch.Tensor:
-    left, right = up.load().float(), down.load().float()
-    return weight.addmm_(*((right.T, left.T) if transposed else (left, right)), alpha=scale)
+def _merge_with_peft(result: Result) -> Path:
+    """Have PEFT merge the adapter in fp32, compare the logits, and save into the scratch folder."""
+    model = load_model(result, torch.float32, "cpu").eval()
+    ids = torch.tensor([result.tokenizer.backend.encode("A short text, 123.").ids])
+    with torch.no_grad():
+        expected = model(input_ids=ids).logits
+        merged = merge_adapter(model, result)
+        error_size = (merged(input_ids=ids).logits - expected).abs().max()
+    if not error_size <= 1e-3 * max(1, expected.abs().max()):
+        raise LaunchError(
+            f"{result.adapter}: merging changes the model's logits by {error_size:.2g}, so this "
+            "kind of adapter cannot be merged. Load it with PEFT instead."
+        )
+    merged.save_pretrained(result.scratch / "merged")
+    return result.scratch / "merged"

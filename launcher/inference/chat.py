@@ -59,7 +59,7 @@ def _load(result: Result) -> Any:
     if torch.cuda.is_available():
         fast = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         dtype = DTYPES[result.provenance.precision or fast]
-        model = load_model(result, dtype, "auto", in_4bit=result.is_quantized)
+        model = load_model(result, dtype, "auto", in_4bit=result.is_qlora)
     else:
         # Most CPUs are far slower in bf16, so it is only for a model that does not fit otherwise.
         weights = sum(math.prod(tensor.shape) for tensor in list_tensors(result.base).values())

@@ -63,7 +63,7 @@ class Result:
         return Provenance.read(self.adapter or self.folder)
 
     @property
-    def is_quantized(self) -> bool:
+    def is_qlora(self) -> bool:
         """Whether the adapter was trained against a 4-bit copy of the base."""
         return self.adapter is not None and self.provenance.method == "qlora"
 
