@@ -63,6 +63,5 @@ def status(
 
 def _request(path: Path, overrides: list[str] | None, overwrite: bool = False) -> "Request":
     from launcher.pipeline.request import Request
-    from launcher.recipe import load_recipe
 
-    return Request(load_recipe(path, overrides or ()), (str(path), *(overrides or ())), overwrite)
+    return Request.load(path, overrides or (), overwrite)

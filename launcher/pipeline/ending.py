@@ -1,7 +1,6 @@
 """How a launch ended: what is recorded, what is printed last, and the exit status."""
 
 import json
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,8 +10,12 @@ from launcher.dispatch.link import Outcome, root_cause
 from launcher.dispatch.placement import Node
 from launcher.errors import RESUMABLE, LaunchError
 from launcher.files import json_bytes, write_whole
+from launcher.pipeline.status import best_evaluation
+from launcher.report.metrics import read_evaluations
+from launcher.report.terminal import console
 from launcher.run.checkpoints import clear_drafts, saved_steps
 from launcher.run.folder import RunFolder
+from launcher.run.inputs import length_of, read_inputs
 from launcher.run.state import Phase, record_end
 
 PHASES: dict[str, Phase] = {"finished": "finished", "stopped": "stopped"}
@@ -20,12 +23,14 @@ NODES_REPORT_WITHIN = 2.0  # seconds
 
 
 def say_finished_already(run: RunFolder) -> int:
-    print(f"This run has already finished. The result is in {run.final}", file=sys.stderr)
+    inputs = read_inputs(run)
+    hint = f" To train on, raise {length_of(inputs.recipe)[0]}." if inputs else ""
+    console.print(f"This run has already finished.{hint} The result is in {run.final}")
     return 0
 
 
 def record(run: RunFolder, outcome: Outcome) -> None:
-    """For the run's owner, once no worker is left."""
+    """Only the process that holds the run's lock may call this, once no worker is left."""
     clear_drafts(run)
     record_end(run, PHASES.get(outcome.kind, "failed"), outcome.text or None)
 
@@ -34,15 +39,28 @@ def conclude(run: RunFolder, outcome: Outcome) -> int:
     if outcome.kind == "mistake":
         raise LaunchError(outcome.text)
     if outcome.kind == "finished":
-        text, status = f"Finished. The result is in {run.final}", 0
+        text, status = f"{_losses(run)}Finished. The result is in {run.final}", 0
     elif outcome.kind == "stopped":
         steps = saved_steps(run)
         saved = f"with step {steps[-1]} saved" if steps else "before any step was saved"
         text, status = f"Stopped {saved}. The same command resumes.", RESUMABLE
     else:
         text, status = outcome.text.rstrip(), 1
-    print(text, file=sys.stderr)
+    console.print(text)
     return status
+
+
+def _losses(run: RunFolder) -> str:
+    """Lines that say whether training helped on the held-out rows. Empty if there are none."""
+    losses = {row["step"]: row["loss"] for row in read_evaluations(run) if row["loss"] is not None}
+    if not losses:
+        return ""
+    last, best = max(losses), best_evaluation(run)
+    before = f"{losses[0]:.4f} before training, " if 0 in losses else ""
+    text = f"Evaluation loss: {before}{losses[last]:.4f} after step {last}.\n"
+    if best and best["step"] != last and best["path"]:
+        text += f"The lowest, {best['loss']:.4f} after step {best['step']}, is in {run.best}\n"
+    return text
 
 
 def forget_node_reports(run: RunFolder) -> None:

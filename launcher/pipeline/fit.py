@@ -1,30 +1,66 @@
-"""The plan for a prepared folder."""
+"""The third stage: the plan for a model and its data, on the hardware at hand or as stated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from launcher.data import Dataset, open_data
 from launcher.dispatch import job
-from launcher.model.shape import ModelShape, shape_of_folder
+from launcher.files import read_object
+from launcher.model.shape import ModelShape, model_shape, shape_of_folder
 from launcher.plan.hardware import Hardware, stated_hardware
-from launcher.plan.planner import Plan, make_plan
+from launcher.plan.planner import Plan, checkpoint_bytes, make_plan
+from launcher.preflight import Diagnosis
 from launcher.recipe import Recipe
+from launcher.run.checkpoints import saved_steps
 from launcher.run.folder import RunFolder
 
 
-def plan_here(recipe: Recipe, folder: RunFolder, hardware: Hardware, world_size: int) -> Plan:
-    shape, dataset = shape_of_folder(folder.base, recipe.trust_remote_code), open_data(folder.data)
-    return make_plan(recipe, shape, dataset, hardware, world_size)
+@dataclass(frozen=True)
+class Prepared:
+    """What the earlier stages hand to the planner."""
+
+    recipe: Recipe
+    shape: ModelShape
+    dataset: Dataset
+    optimizer: str | None = None
+    """That of the run's checkpoints, which `train.optimizer: auto` keeps."""
+
+    @classmethod
+    def from_sources(cls, recipe: Recipe, diagnosis: Diagnosis, dataset: Dataset) -> "Prepared":
+        code = diagnosis.repair.folder if recipe.trust_remote_code else None
+        return cls(recipe, model_shape(diagnosis.config, code), dataset)
+
+    @classmethod
+    def from_run(cls, recipe: Recipe, run: RunFolder) -> "Prepared":
+        shape = shape_of_folder(run.base, recipe.trust_remote_code)
+        optimizer = read_object(run.plan).get("optimizer", "adamw") if saved_steps(run) else None
+        return cls(recipe, shape, open_data(run.data), optimizer)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """For when there is no plan yet. A job checks again once it knows its hardware."""
+        return checkpoint_bytes(self.recipe, self.shape, self.recipe.train.precision)
+
+    def plan(self, hardware: Hardware, world_size: int) -> Plan:
+        return make_plan(self.recipe, self.shape, self.dataset, hardware, world_size)
+
+    def plan_as_stated(self, gpus: int, nodes: int) -> Plan:
+        """For GPUs that are not at hand, of the size that `run.gpu_memory` states."""
+        processes = self.recipe.run.processes
+        hardware = stated_hardware(self.recipe, gpus or (1 if processes == "auto" else processes))
+        return self.plan(hardware, hardware.processes * nodes)
+
+    def plan_for_job(self) -> Plan | None:
+        """What can be known on a login node: nothing, unless the recipe states the GPUs' memory."""
+        job.refuse_without_gpus(self.recipe, self.shape.parameters)
+        if self.recipe.run.gpu_memory == "auto":
+            return None
+        return self.plan_as_stated(job.gpus_per_node(self.recipe), self.recipe.run.nodes)
 
 
-def plan_for_job(recipe: Recipe, shape: ModelShape, dataset: Dataset) -> Plan | None:
-    """What can be known on a login node: nothing, unless the recipe states the GPUs' memory."""
-    job.refuse_without_gpus(recipe, shape.parameters)
-    if recipe.run.gpu_memory == "auto":
-        return None
-    return plan_as_stated(recipe, shape, dataset, job.gpus_per_node(recipe), recipe.run.nodes)
+type Planner = Callable[[Prepared], Plan | None]
+"""Raises if the job cannot be trained. Returns None if only the nodes can tell."""
 
 
-def plan_as_stated(
-    recipe: Recipe, shape: ModelShape, dataset: Dataset, gpus: int, nodes: int
-) -> Plan:
-    gpus = gpus or (1 if recipe.run.processes == "auto" else recipe.run.processes)
-    hardware = stated_hardware(recipe, gpus)
-    return make_plan(recipe, shape, dataset, hardware, hardware.processes * nodes)
+def plan_here(recipe: Recipe, run: RunFolder, hardware: Hardware, world_size: int) -> Plan:
+    return Prepared.from_run(recipe, run).plan(hardware, world_size)

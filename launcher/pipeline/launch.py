@@ -17,7 +17,6 @@ from launcher.pipeline import ending
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import Hardware, detect_hardware, worker_environment
 from launcher.run.checkpoints import explain_write_errors
-from launcher.run.folder import RunFolder
 from launcher.run.lock import owning
 from launcher.run.state import read_state, record_end, update_state
 
@@ -71,7 +70,8 @@ def _run_node(request: Request, signals: Signals) -> int:
         if request.looks_finished and not _prepare(request, node, hardware, signals):
             return ending.say_finished_already(run)
         with started as workers:
-            _prepare(request, node, hardware, signals)
+            if not _prepare(request, node, hardware, signals):
+                return ending.say_finished_already(run)
             outcome = _supervise(workers, request, node, signals)
         ending.record(run, outcome)
         from launcher.pipeline.prepare import write_report
@@ -82,11 +82,10 @@ def _run_node(request: Request, signals: Signals) -> int:
 
 def _prepare(request: Request, node: Node, hardware: Hardware, signals: Signals) -> bool:
     with signals.interrupting():
-        from launcher.pipeline.fit import plan_here
         from launcher.pipeline.prepare import prepare
 
         ranks = hardware.processes * node.count
-        return prepare(request, lambda folder: plan_here(request.recipe, folder, hardware, ranks))
+        return prepare(request, lambda prepared: prepared.plan(hardware, ranks))
 
 
 def _supervise(workers: Workers, request: Request, node: Node, signals: Signals) -> Outcome:
@@ -113,7 +112,7 @@ def _run_across_allocation(request: Request, signals: Signals) -> int:
         from launcher.pipeline.prepare import prepare
 
         with signals.interrupting(), owning(request.run):
-            if not prepare(request, check_fit=lambda _: None):  # only the nodes can tell
+            if not prepare(request, planner=lambda _: None):  # only the nodes can tell
                 return ending.say_finished_already(request.run)
             record_end(request.run, "queued")
     before = read_state(request.run)
@@ -130,27 +129,15 @@ def _submit(request: Request) -> int:
     job.job_script(recipe, run, 0)  # a bad option, or no Slurm, fails before anything is fetched
     slurm.ask("sbatch", "--version")
 
-    from launcher.data import open_data
-    from launcher.model.shape import shape_of_folder
-    from launcher.pipeline.fit import plan_for_job
+    from launcher.pipeline.fit import Prepared
     from launcher.pipeline.prepare import prepare
-    from launcher.plan.planner import checkpoint_bytes
-
-    def check_fit(folder: RunFolder) -> None:
-        plan_for_job(
-            recipe, shape_of_folder(folder.base, recipe.trust_remote_code), open_data(folder.data)
-        )
 
     with owning(run):
-        if not prepare(request, check_fit):
+        if not prepare(request, Prepared.plan_for_job):
             return ending.say_finished_already(run)
         record_end(run, "stopped")  # unless the job is accepted
         with explain_write_errors(run):
-            script = job.job_script(
-                recipe,
-                run,
-                checkpoint_bytes(recipe, shape_of_folder(run.base, recipe.trust_remote_code)),
-            )
+            script = job.job_script(recipe, run, Prepared.from_run(recipe, run).checkpoint_bytes)
             run.logs.mkdir(exist_ok=True)
             write_whole(run.job_script, script.encode())
             number = slurm.submit(run.job_script)

@@ -2,90 +2,151 @@
 
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 
 from launcher.data import open_data, sample_with_mask, show_summary
-from launcher.data.steps import Steps
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import discard, json_bytes, write_whole
 from launcher.imports import require
-from launcher.model.adapter import set_base
-from launcher.model.shape import shape_of_folder
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
+from launcher.pipeline.fit import Planner, Prepared
 from launcher.pipeline.request import Request
-from launcher.pipeline.sources import read_sources
-from launcher.plan.planner import checkpoint_bytes
-from launcher.preflight import show, verify_unchanged, write_repaired
-from launcher.recipe import Recipe, load_recipe, recipe_text
+from launcher.pipeline.resume import (
+    CannotResume,
+    has_progress,
+    is_same_unfinished_run,
+    resume,
+    total_steps,
+)
+from launcher.pipeline.sources import read_sources, starts_from_result
+from launcher.plan.planner import Plan
+from launcher.preflight import show, write_repaired
+from launcher.recipe import Recipe
 from launcher.report.page import write_page
 from launcher.report.terminal import console
 from launcher.report.trackers import check_trackers
-from launcher.run.checkpoints import explain_write_errors, prove_can_save, saved_steps
+from launcher.run import ownership
+from launcher.run.checkpoints import clear_drafts, explain_write_errors, prove_can_save
 from launcher.run.folder import RunFolder
+from launcher.run.inputs import Inputs, Stamp, read_inputs, tokens_digest, write_inputs
 from launcher.run.state import State, read_state, record_end, update_state
+from launcher.tokenizer import Tokenizer
+from launcher.tokenizer.template import with_template_defaults
 
-Check = Callable[[RunFolder], object]
 UNSTARTED = ("preparing", "queued")
 
 
-def prepare(request: Request, check_fit: Check) -> bool:
-    """Make the run ready to train, or to carry on. False if it has finished already.
-
-    `check_fit` is given a folder with the base and data, and raises if they cannot be trained.
-    """
-    run = request.run
+def prepare(request: Request, planner: Planner) -> bool:
+    """Make the run ready to train, or to carry on. False if it has finished already."""
+    recipe, run = request.recipe, request.run
     if not request.looks_finished:
         _refuse_if_queued(run)
     try:
-        return _prepare(request, check_fit)
+        check_trackers(recipe.report)
+        if recipe.method == "qlora" and not request.looks_finished:
+            require("bitsandbytes", "QLoRA")
+        with explain_write_errors(run):
+            clear_drafts(run)
+            steps = _resume_or_start(request, planner)
+            if steps:
+                _mark_running(run, steps)
     except LaunchError as error:
         # Refusing a launch leaves the run as it was, unless nobody is there to see the refusal.
         if slurm.is_submitted_job() or (read_state(run) or State()).phase in UNSTARTED:
             record_end(run, "failed", str(error))
         raise
+    return bool(steps)
 
 
-def _prepare(request: Request, check_fit: Check) -> bool:
+def _resume_or_start(request: Request, planner: Planner) -> int:
+    """Returns the run's total number of steps, or 0 if it has finished already."""
     recipe, run = request.recipe, request.run
-    check_trackers(recipe.report)
-    if recipe.method == "qlora" and not request.looks_finished:
-        require("bitsandbytes", "QLoRA")
-    with explain_write_errors(run):
-        before = load_recipe(run.recipe) if run.recipe.exists() and not request.overwrite else None
-        if before and _can_reuse(before, recipe, run):
-            set_base(run.base, run.final, run.best, *run.checkpoints.glob("step-*"))
-            if run.final.is_dir():
-                return False
-            verify_unchanged(run.base)
-            check_fit(run)
-            write_whole(run.recipe, recipe_text(changes.anchored(recipe, run, before)).encode())
-        else:
-            _start_afresh(request, check_fit)
-        steps = Steps(open_data(run.data).train, recipe.train, recipe.data.shuffle).total
-        every = recipe.checkpoint.every
-        keep = min(recipe.checkpoint.keep, steps // (1 if every == "auto" else every) + 1)
-        prove_can_save(
-            run, checkpoint_bytes(recipe, shape_of_folder(run.base, recipe.trust_remote_code)), keep
-        )
-        forget_node_reports(run)
-        update_state(
-            run,
-            phase="running",
-            launch_id=secrets.token_hex(8),
-            host=os.uname().nodename,
-            pid=os.getpid(),
-            job=os.environ.get("SLURM_JOB_ID") if slurm.is_submitted_job() else None,
-            total_steps=steps,
-            error=None,
-        )
-    return True
+    if request.overwrite:
+        if not is_same_unfinished_run(recipe, run):
+            return _start(recipe, run, planner)
+        console.print("--overwrite: this recipe's run is unfinished, so it resumes.")
+    try:
+        inputs = resume(recipe, run)
+    except CannotResume:
+        if has_progress(run) and not request.overwrite:
+            raise
+        return _start(recipe, run, planner)
+    if inputs is None:
+        return 0
+    prepared = Prepared.from_run(recipe, run)
+    _check_disk(run, prepared, planner(prepared))
+    write_inputs(run, inputs)
+    return total_steps(recipe, prepared.dataset)
 
 
-def has_progress(run: RunFolder) -> bool:
-    return bool(saved_steps(run)) or run.final.exists()
+def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
+    """Build the base and data aside, and discard the old run only when the new one can start."""
+    _refuse_sources_inside(recipe, run)
+    staging = run.staging
+    discard(staging.path)
+    try:
+        # Stamped first, so that an edit made while the data is read shows at the next launch.
+        files = changes.source_files(recipe)
+        stamps = {key: list(map(Stamp.of, files[key])) for key in files if key != "model"}
+
+        diagnosis, dataset = read_sources(recipe, staging.data, download_weights=False)
+        prepared = Prepared.from_sources(recipe, diagnosis, dataset)
+        plan = planner(prepared)
+        if not diagnosis.repair.tensors or starts_from_result(recipe, diagnosis):
+            diagnosis, dataset = read_sources(recipe, staging.data, download_weights=True)
+        diagnosis = write_repaired(
+            diagnosis, staging.base, used_ids=dataset.used_ids, sample_texts=dataset.sample_texts
+        )
+        diagnosis.raise_if_refused()
+        show(diagnosis)
+        if dataset.template_kwargs:  # so that the result answers in the mode that it was trained in
+            tokenizer = Tokenizer.load(staging.base)
+            with_template_defaults(tokenizer, dataset.template_kwargs).write(staging.base)
+        inputs = Inputs(
+            settings=changes.anchored(recipe, run).model_dump(mode="json"),
+            files=stamps | {"model": list(map(Stamp.of, files["model"]))},
+            tokens=tokens_digest(staging.data),
+            starts_from_result=starts_from_result(recipe, diagnosis),
+        )
+
+        ownership.clear_run(run)
+        write_whole(run.preflight, json_bytes(diagnosis.to_json()))
+        write_inputs(run, inputs)
+        # The base goes last: a launch that finds none starts again.
+        for draft, folder in ((staging.data, run.data), (staging.base, run.base)):
+            ownership.write_manifest(draft, folder)
+            ownership.install(draft, folder)
+    finally:
+        discard(staging.path)
+    show_summary(open_data(run.data))
+    _check_disk(run, prepared, plan)
+    return total_steps(recipe, dataset)
+
+
+def _check_disk(run: RunFolder, prepared: Prepared, plan: Plan | None) -> None:
+    recipe = prepared.recipe
+    every = 1 if recipe.checkpoint.every == "auto" else recipe.checkpoint.every
+    keep = min(recipe.checkpoint.keep, total_steps(recipe, prepared.dataset) // every + 1)
+    best = 0
+    if plan and prepared.dataset.eval and not run.has_best:
+        best = plan.job.trained * (plan.choices.width if recipe.method == "full" else 4)
+    prove_can_save(run, (plan or prepared).checkpoint_bytes, keep, best)
+
+
+def _mark_running(run: RunFolder, steps: int) -> None:
+    forget_node_reports(run)
+    update_state(
+        run,
+        phase="running",
+        launch_id=secrets.token_hex(8),
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        job=os.environ.get("SLURM_JOB_ID") if slurm.is_submitted_job() else None,
+        total_steps=steps,
+        error=None,
+    )
 
 
 def write_report(run: RunFolder) -> None:
@@ -98,79 +159,19 @@ def write_report(run: RunFolder) -> None:
 def _refuse_if_queued(run: RunFolder) -> None:
     job = (read_state(run) or State()).job
     if job and job != os.environ.get("SLURM_JOB_ID") and (state := slurm.job_state(job)):
+        inputs = read_inputs(run)
+        if inputs and inputs.recipe.output != run.path:
+            return  # the job trains the folder that this one was copied from
         raise LaunchError(
             f"{run.path}: is already in use by Slurm job {job}, which is {state.lower()}. "
             f"Wait for it, or stop it with `scancel {job}`."
         )
 
 
-def _can_reuse(before: Recipe, recipe: Recipe, run: RunFolder) -> bool:
-    """Whether the run's base and data serve this recipe. Refuses a change that costs work."""
-    settings = changes.setting_changes(before, recipe, run)
-    stale = any(key.startswith(changes.PREPARED_FROM) for key in settings)
-    if missing := [path for path in (run.base, run.data) if not path.is_dir()]:
-        if has_progress(run) and not run.final.is_dir():
-            raise LaunchError(
-                f"{missing[0]}: is missing, and the run cannot resume without it. Put it back, or "
-                "add --overwrite to start again."
-            )
-        stale, files = not run.final.is_dir(), []
-    else:
-        # A job trains on what was submitted, whatever becomes of the sources while it waits.
-        files = [] if stale or slurm.is_submitted_job() else changes.file_changes(recipe, run)
-    if has_progress(run) and (settings or files):
-        listed = "".join(f"\n  {change}" for change in [*settings.values(), *files])
-        raise LaunchError(
-            f"{run.path}: holds a run that was started differently, so it cannot carry on. "
-            f"These have changed:{listed}\nUndo that to resume, name another `output`, or add "
-            "--overwrite to discard the run and start again."
-        )
-    return not (stale or files)
-
-
-def _start_afresh(request: Request, check_fit: Check) -> None:
-    """Build the base and data aside, and give up the old ones only when the new are known good."""
-    recipe, run, staging = request.recipe, request.run, request.run.staging
-    if has_progress(run) and not request.overwrite:
-        raise LaunchError(
-            f"{run.recipe}: is missing, so the run cannot be compared with this recipe. "
-            "Put it back, or add --overwrite to start again."
-        )
-    _refuse_sources_inside(recipe, run)
-    discard(staging.path)
-    staging.path.mkdir()
-    try:
-        diagnosis, dataset = read_sources(recipe, staging.data, download_weights=True)
-        diagnosis = write_repaired(
-            diagnosis, staging.base, used_ids=dataset.used_ids, sample_texts=dataset.sample_texts
-        )
-        diagnosis.raise_if_refused()
-        show(diagnosis)
-        check_fit(staging)
-        for path in _products(run):
-            discard(path)
-        staging.base.replace(run.base)
-        staging.data.replace(run.data)
-    finally:
-        discard(staging.path)
-    show_summary(open_data(run.data))
-    write_whole(run.preflight, json_bytes(diagnosis.to_json()))
-    update_state(run, digests=changes.digests(recipe))
-    write_whole(
-        run.recipe, recipe_text(changes.anchored(recipe, run)).encode()
-    )  # marks it prepared
-
-
-def _products(run: RunFolder) -> list[Path]:
-    """What a run has made, results first. Any other file in its folder is the user's."""
-    results = [run.final, run.checkpoints, run.metrics, run.evaluations, run.report, run.plan]
-    trackers = [run.path / "tensorboard", run.path / "wandb-id"]
-    return [*results, *trackers, run.recipe, run.job_script, run.base, run.data]
-
-
 def _refuse_sources_inside(recipe: Recipe, run: RunFolder) -> None:
-    for key, location in changes.local_sources(recipe):
-        if any(Path(location).resolve().is_relative_to(path) for path in _products(run)):
+    for key, location in changes.local_paths(recipe):
+        path = Path(location).resolve()
+        if ownership.is_cleared(run, path) or (key == "model" and path == run.path):
             raise LaunchError(
                 f"{key}: {location} lies in the run that starting again would replace. "
                 "Name another `output`."

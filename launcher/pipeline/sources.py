@@ -1,22 +1,23 @@
-"""A recipe's model and data, checked and tokenized."""
+"""The first two stages: a recipe's model is checked, and its data tokenized."""
 
 from pathlib import Path
 
 from launcher.data import Dataset, prepare_data
+from launcher.export.formats import export_model
+from launcher.hub import locate
+from launcher.inference.result import trained_folder
+from launcher.model.adapter import find_base
 from launcher.preflight import Diagnosis, inspect
 from launcher.recipe import Recipe
+from launcher.report.terminal import console
+from launcher.run.folder import RunFolder
 
 
 def read_sources(
     recipe: Recipe, data_folder: Path, *, download_weights: bool
 ) -> tuple[Diagnosis, Dataset]:
-    diagnosis = inspect(
-        recipe.model,
-        recipe.tokenizer,
-        trust_remote_code=recipe.trust_remote_code,
-        download_weights=download_weights,
-    )
-    diagnosis.raise_if_refused()
+    """With `download_weights`, an adapter as `model` is merged into a folder beside the data."""
+    diagnosis = check_model(recipe, data_folder.with_name("merged") if download_weights else None)
     dataset = prepare_data(
         recipe.data,
         diagnosis.tokenizer,
@@ -25,3 +26,35 @@ def read_sources(
         folder=data_folder,
     )
     return diagnosis, dataset
+
+
+def check_model(recipe: Recipe, merged: Path | None = None) -> Diagnosis:
+    """Check what `model` stands for: a model, a run's result, or an adapter on its base.
+
+    Weights are fetched only if `merged` is given, which is where an adapter is merged.
+    """
+
+    def check(model: str | Path, tokenizer: str | None = recipe.tokenizer.path) -> Diagnosis:
+        settings = recipe.tokenizer.model_copy(update={"path": tokenizer})
+        trust = recipe.trust_remote_code
+        return inspect(model, settings, trust_remote_code=trust, download_weights=bool(merged))
+
+    run, folder = trained_folder(recipe.model)
+    diagnosis = check(folder if run else recipe.model)
+    if any(found.code == "adapter" and found.severity == "refuse" for found in diagnosis.findings):
+        folder = folder if run else locate(recipe.model).folder
+        if merged:
+            console.print(f"Merging the adapter {recipe.model} into its base model.")
+            export_model(recipe.model, "merged", merged, trust_remote_code=recipe.trust_remote_code)
+            diagnosis = check(merged)
+        else:
+            own = str(folder) if (folder / "tokenizer.json").is_file() else None
+            diagnosis = check(find_base(folder, run and run.base), recipe.tokenizer.path or own)
+    diagnosis.raise_if_refused()
+    return diagnosis
+
+
+def starts_from_result(recipe: Recipe, diagnosis: Diagnosis) -> bool:
+    """Whether `model` stood for another folder, or for a part of a run."""
+    folder = Path(recipe.model)
+    return diagnosis.model != recipe.model or bool(RunFolder.containing(folder))

@@ -6,14 +6,16 @@ from pathlib import Path
 from statistics import fmean
 
 from launcher.dispatch import slurm
-from launcher.errors import LaunchError
-from launcher.report.metrics import read_metrics
+from launcher.errors import LaunchError, printable
+from launcher.report.metrics import Row, read_evaluations, read_metrics
 from launcher.run.checkpoints import checkpoint_path, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.run.lock import is_owned
+from launcher.run.results import is_finished, read_manifest
 from launcher.run.state import State, is_run, read_state
 
 RECENT_STEPS = 50
+EVALUATIONS_SHOWN = 5
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "SUSPENDED", "COMPLETING")
 
 
@@ -27,19 +29,46 @@ class Status:
     checkpoint: str | None
     job: str | None
     error: str | None
+    evaluations: list[Row]
+    """`step` and `loss` of each. Step 0 is the model before training."""
+    best: Row | None
 
     def text(self) -> str:
         left = self.seconds_left
+        in_folder = f", in {self.best['path']}" if self.best and self.best["path"] else ""
         lines = {
             "State": self.state,
             "Step": f"{self.step} of {self.total_steps}" if self.total_steps else "preparing",
             "Loss": self.loss is not None and f"{self.loss:.4f}",
+            "Eval loss": self._evaluations_text(),
+            "Best": self.best and f"{_evaluation_text(self.best)}{in_folder}",
             "Time left": left is not None and str(timedelta(seconds=round(left))),
             "Checkpoint": self.checkpoint or "none",
             "Slurm job": self.job,
             "Error": self.error,
         }
-        return "\n".join(f"{label:<11}{value}" for label, value in lines.items() if value)
+        return printable("\n".join(f"{label:<11}{text}" for label, text in lines.items() if text))
+
+    def _evaluations_text(self) -> str:
+        texts = list(map(_evaluation_text, self.evaluations))
+        if len(texts) > EVALUATIONS_SHOWN:
+            texts[1 : 1 - EVALUATIONS_SHOWN] = ["..."]
+        return ", ".join(texts)
+
+
+def _evaluation_text(row: Row) -> str:
+    loss = "not finite" if row["loss"] is None else f"{row['loss']:.4f}"
+    return f"{loss} at step {row['step']}"
+
+
+def best_evaluation(run: RunFolder) -> Row | None:
+    """`step`, `loss` and `path` of the model in `best/`, or else of the lowest evaluation."""
+    manifest = read_manifest(run.best)
+    if manifest.get("eval_loss") is not None:
+        return {"step": manifest["step"], "loss": manifest["eval_loss"], "path": str(run.best)}
+    finite = [row for row in read_evaluations(run) if row["loss"] is not None]
+    lowest = min(finite, key=lambda row: row["loss"], default=None)
+    return lowest and {"step": lowest["step"], "loss": lowest["loss"], "path": None}
 
 
 def status_of(path: Path) -> Status:
@@ -62,11 +91,13 @@ def status_of(path: Path) -> Status:
         checkpoint=str(checkpoint_path(run, saved[-1])) if saved else None,
         job=state.job,
         error=state.error if phase == "failed" else None,
+        evaluations=[{"step": row["step"], "loss": row["loss"]} for row in read_evaluations(run)],
+        best=best_evaluation(run),
     )
 
 
 def _phase(run: RunFolder, state: State) -> str:
-    if run.final.is_dir():
+    if is_finished(run):
         return "finished"
     if is_owned(run):
         return "running"

@@ -92,12 +92,11 @@ def work_for_another_launcher(request: Request) -> int:
 
 
 def _prepare(request: Request) -> bool:
-    from launcher.pipeline.fit import plan_here
     from launcher.pipeline.prepare import prepare
 
     hardware, ranks = detect_hardware(request.recipe), int(os.environ["WORLD_SIZE"])
     try:
-        return prepare(request, lambda folder: plan_here(request.recipe, folder, hardware, ranks))
+        return prepare(request, lambda prepared: prepared.plan(hardware, ranks))
     except LaunchError as error:
         _tell_torchrun(str(error))
         raise

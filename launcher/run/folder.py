@@ -82,6 +82,11 @@ class RunFolder:
         return self.path / "eval.jsonl"
 
     @property
+    def comparison(self) -> Path:
+        """What `launch eval` found."""
+        return self.path / "evaluation.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

@@ -2,14 +2,20 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from launcher.errors import LaunchError
 from launcher.files import LARGE_FILE, digest, write_whole
+from launcher.recipe import Recipe, recipe_text
 from launcher.run.folder import RunFolder
+from launcher.run.format1 import scattered_inputs
+from launcher.run.ownership import users_files
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -42,30 +48,60 @@ class Inputs:
     """The local files behind each recipe key, such as `data.path`, in the order they were read."""
     tokens: str | None = None
     """A checksum of the tokenized data, which shows damage and proves a rebuilt copy right."""
-    lengths: list[int] = field(default_factory=list)
-    """The total number of steps: as first asked for, and after each time that it was raised."""
+    extensions: int = 0
+    """How many times the run was made longer after it had made progress."""
     starts_from_result: bool = False
     """Whether `model` named a run, a checkpoint or an adapter rather than an original model."""
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.model_validate(self.settings)
+
+
+def length_of(recipe: Recipe) -> tuple[str, float]:
+    """The setting that decides how long a run is, and its value."""
+    train = recipe.train
+    return (
+        ("train.max_steps", train.max_steps) if train.max_steps else ("train.epochs", train.epochs)
+    )
+
+
+def tokens_digest(data: Path) -> str:
+    """Of the arrays in a token cache. The rows' origins are left out, since they hold paths."""
+    arrays = [path for path in sorted(data.glob("*.bin")) if not path.name.startswith("origin")]
+    theirs = users_files(data)
+    digests = (digest(path) for path in arrays if path.name not in theirs)
+    return xxhash.xxh3_128_hexdigest("".join(digests).encode())
+
 
 def read_inputs(run: RunFolder) -> Inputs | None:
-    """None for a run that is not prepared yet, or that was made before this record existed."""
+    """None for a run that is not prepared yet."""
     try:
-        stored = json.loads(run.inputs.read_bytes())
-        if stored.pop("format") > FORMAT:
+        if run.inputs.is_file():
+            stored = json.loads(run.inputs.read_bytes())
+        elif run.recipe.is_file():
+            stored = scattered_inputs(run)
+        else:
+            return None
+        if stored.pop("format", 1) > FORMAT:
             raise LaunchError(f"{run.inputs}: was written by a later version. Upgrade launch.")
         files = {key: [Stamp(**each) for each in group] for key, group in stored["files"].items()}
-        return Inputs(**stored | {"files": files})
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        inputs = Inputs(**stored | {"files": files})
+        _ = inputs.recipe
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise LaunchError(
             f"{run.inputs}: cannot be read ({error}). Restore it, or delete it to go on from "
             f"{run.recipe.name} alone."
         ) from error
+    return inputs
 
 
 def write_inputs(run: RunFolder, inputs: Inputs) -> None:
+    """The record, and its recipe as a file to launch.
+
+    The recipe goes first: if only the record were new, a moved run's recipe would look edited.
+    """
+    write_whole(run.recipe, recipe_text(inputs.recipe).encode())
     # Escaped to ASCII, since a file's name need not be valid text.
     text = json.dumps({"format": FORMAT, **asdict(inputs)}, indent=2)
     write_whole(run.inputs, f"{text}\n".encode())

@@ -3,7 +3,6 @@
 Each of `base/`, `data/`, `final/`, `best/` and the checkpoints lists its files in a manifest.
 """
 
-import json
 import os
 import re
 import shutil
@@ -13,7 +12,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from launcher.files import aside, discard, json_bytes, names_in, replace_folder, sync, sync_tree
+from launcher.files import (
+    aside,
+    discard,
+    json_bytes,
+    names_in,
+    read_object,
+    replace_folder,
+    sync,
+    sync_tree,
+)
 from launcher.run.folder import MANIFEST, RESULT_MARKERS, RunFolder
 
 CHECKPOINT_NAME = re.compile(r"(damaged-\d+-)?step-[1-9]\d*")
@@ -38,12 +46,12 @@ def write_manifest(draft: Path, folder: Path, **facts: Any) -> None:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Empty if there is none, or if the folder is a copy that the user made under another name."""
-    manifest = _read_object(folder / MANIFEST)
+    manifest = read_object(folder / MANIFEST)
     return manifest if manifest.get("folder") == folder.name else {}
 
 
 def users_files(folder: Path) -> list[str]:
-    names, manifest = names_in(folder), _read_object(folder / MANIFEST)
+    names, manifest = names_in(folder), read_object(folder / MANIFEST)
     if CHECKPOINT_NAME.fullmatch(folder.name):
         listed = manifest.get("xxh3_64")
     elif manifest or folder.name == "best":
@@ -53,7 +61,7 @@ def users_files(folder: Path) -> list[str]:
     if isinstance(listed, list | dict):
         return sorted(set(names) - {*listed, MANIFEST}) if listed else names
     pattern = UNLISTED_DATA_FILE if folder.name == "data" else UNLISTED_MODEL_FILE
-    repaired = _read_object(folder / "repair_record.json").get("files", ())
+    repaired = read_object(folder / "repair_record.json").get("files", ())
     return [name for name in names if not pattern.fullmatch(name) and name not in repaired]
 
 
@@ -102,10 +110,23 @@ def clear_run(run: RunFolder) -> None:
         if path.is_dir() and CHECKPOINT_NAME.fullmatch(path.name):
             delete_checkpoint(path)
     trackers = [run.path / "wandb-id", *run.path.glob("tensorboard/events.out.tfevents.*")]
-    for path in [run.metrics, run.evaluations, run.report, run.plan, run.job_script, *trackers]:
+    logs = [run.metrics, run.evaluations, run.comparison, run.report, run.plan, run.job_script]
+    for path in logs + trackers:
         path.unlink(missing_ok=True)
     clear(run.base)
     clear(run.data)
+
+
+def is_cleared(run: RunFolder, path: Path) -> bool:
+    """Whether `clear_run` would delete or move `path`, or files in it."""
+    checkpoints = filter(CHECKPOINT_NAME.fullmatch, (p.name for p in run.checkpoints.glob("*")))
+    if any(path.is_relative_to(run.checkpoints / name) for name in checkpoints):
+        return True
+    for folder in (run.final, run.best, run.base, run.data):
+        if path.is_relative_to(folder):
+            ours = set(names_in(folder)) - set(users_files(folder))
+            return any((folder / name).is_relative_to(path) for name in ours)
+    return path in (run.checkpoints, run.metrics, run.evaluations)
 
 
 def _link(names: list[str], old: Path, new: Path) -> None:
@@ -123,9 +144,3 @@ def _new_folder_beside(folder: Path) -> Path:
     kept = next(path for path in names if not path.exists())
     print(f"Your own files in {folder} are now in {kept}.", file=sys.stderr)
     return kept
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
-    return {}

@@ -37,4 +37,4 @@ def is_finished(run: RunFolder) -> bool:
 
 def _extensions(run: RunFolder) -> int:
     inputs = read_inputs(run)
-    return len(inputs.lengths) - 1 if inputs else 0
+    return inputs.extensions if inputs else 0

@@ -1,11 +1,10 @@
 """`RUN/run.json`: what marks a folder as a run, and what last happened to it."""
 
-import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
-from launcher.files import json_bytes, write_whole
+from launcher.files import json_bytes, read_object, write_whole
 from launcher.run.folder import RunFolder
 
 Phase = Literal["preparing", "queued", "running", "stopped", "failed", "finished"]
@@ -21,15 +20,13 @@ class State:
     """The Slurm job that the run was submitted as."""
     total_steps: int | None = None
     error: str | None = None
-    digests: dict[str, str] = field(default_factory=dict)
-    """Of the local files that `tokenizer.path` and `tokenizer.chat_template` name."""
 
 
 def read_state(run: RunFolder) -> State | None:
-    try:
-        return State(**json.loads(run.state.read_bytes())["launch"])
-    except (OSError, ValueError, KeyError, TypeError):
+    stored = read_object(run.state).get("launch")
+    if not isinstance(stored, dict) or "phase" not in stored:
         return None
+    return State(**{key.name: stored[key.name] for key in fields(State) if key.name in stored})
 
 
 def is_run(run: RunFolder) -> bool:

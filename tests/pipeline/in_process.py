@@ -1,0 +1,61 @@
+"""A launch inside the test's own process, which saves the workers' start-up."""
+
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+from launcher.dispatch.link import Outcome
+from launcher.pipeline import ending
+from launcher.pipeline.fit import plan_here
+from launcher.pipeline.prepare import prepare
+from launcher.pipeline.request import Request
+from launcher.plan.hardware import detect_hardware
+from launcher.run.lock import owning
+from tests.pipeline.driver import metrics
+from tests.tiny import free_port
+
+
+def relaunch(*overrides, recipe="recipe.yaml", overwrite=False, planner=lambda prepared: None):
+    """Prepare the run, and train nothing. False if it has finished."""
+    request = Request.load(Path(recipe), overrides, overwrite)
+    with owning(request.run):
+        return prepare(request, planner)
+
+
+def launch_here(*overrides, recipe="recipe.yaml", overwrite=False, stop_at=None):
+    """Prepare and train on one rank. Returns the exit status."""
+    import torch.distributed as dist
+
+    from launcher.train.loop import train
+
+    request = Request.load(Path(recipe), overrides, overwrite)
+    run, hardware = request.run, detect_hardware(request.recipe)
+    if not relaunch(*overrides, recipe=recipe, overwrite=overwrite):
+        return ending.say_finished_already(run)
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with patch.dict(os.environ, alone):
+        if not dist.is_initialized():  # a store in memory listens on no socket
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        plan = plan_here(request.recipe, run, hardware, 1)
+        done = train(request.recipe, run, plan, lambda: len(metrics(run.path)) == stop_at)
+    outcome = Outcome("finished" if done else "stopped")
+    ending.record(run, outcome)
+    return ending.conclude(run, outcome)
+
+
+def contents(folder="run"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def logits(folder, base=None):
+    """Of a model, or of an adapter on `base`, through stock transformers and PEFT."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(base or folder, dtype=torch.float32)
+    if base:
+        model = PeftModel.from_pretrained(model, str(folder))
+    with torch.no_grad():
+        return model(torch.arange(250, 290)[None]).logits.numpy()
