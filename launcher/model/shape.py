@@ -13,16 +13,24 @@ import transformers
 
 from launcher.errors import LaunchError
 from launcher.model import skeleton
+from launcher.model.published import (
+    Format,
+    format_of,
+    quantization_of,
+    why_untrainable,
+    without_quantization,
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelShape:
     """The part of a model that trains on text. Where layers differ, a size is the largest."""
 
     model: Any = field(repr=False)  # on the meta device, without a wrapper's towers
     config: dict[str, Any]  # of the language model, with its class's defaults filled in
     tower_parameters: int = 0
-    quantization: dict[str, Any] | None = None  # of the weights as published
+    quantization: Format | None = None  # of the weights as published
+    unquantized_modules: tuple[str, ...] = ()  # in a bitsandbytes folder
 
     @property
     def text_config(self) -> Any:
@@ -111,6 +119,12 @@ class ModelShape:
         return {name: m for name, m in self.model.named_modules() if skeleton.is_experts(m)}
 
     @cached_property
+    def expert_matrices(self) -> list[str]:
+        """The names of the stacks' parameters: for each, the way in and then the way out."""
+        stacks = self.expert_stacks.items()
+        return [f"{name}.{leaf}" for name, m in stacks for leaf in skeleton.expert_matrices(m)]
+
+    @cached_property
     def experts(self) -> int:
         """In one layer. 0 for a dense model."""
         return max((len(stack.down_proj) for stack in self.expert_stacks.values()), default=0)
@@ -142,8 +156,11 @@ def _count(module: Any) -> int:
 def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelShape:
     """`config` is config.json. `code` is the model's folder, only under `trust_remote_code`."""
     transformers.logging.set_verbosity_error()
+    if reason := why_untrainable(config):
+        raise LaunchError(f"config.json: {reason}")
     try:
-        model = skeleton.meta_model(skeleton.config_object(config, code), bool(code))
+        parsed = skeleton.config_object(without_quantization(config), code)
+        model = skeleton.meta_model(parsed, bool(code))
     except Exception as error:  # a model's constructor, or its folder's code, may raise anything
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         raise LaunchError(
@@ -154,7 +171,8 @@ def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelSha
     whole = _count(model)
     skeleton.drop_towers(model)
     text = model.config.get_text_config().to_dict()
-    return ModelShape(model, text, whole - _count(model), config.get("quantization_config"))
+    skipped = tuple(quantization_of(config).get("llm_int8_skip_modules") or ())
+    return ModelShape(model, text, whole - _count(model), format_of(config), skipped)
 
 
 def shape_of_folder(folder: Path, trust_remote_code: bool = False) -> ModelShape:

@@ -5,26 +5,28 @@ The functions that find parts take a loaded model as well as one on the meta dev
 
 __lazy_modules__ = ["torch", "transformers"]
 
-import copy
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from launcher.model.config import parse_config
+
 
 def config_object(config: Mapping[str, Any], code: Path | None = None) -> Any:
     """The contents of config.json as transformers' class. `code` is a folder of trusted code."""
-    settings = copy.deepcopy(dict(config))
-    if code and (reference := (settings.get("auto_map") or {}).get("AutoConfig")):
+    if code is None:
+        return parse_config(dict(config))
+    if reference := (config.get("auto_map") or {}).get("AutoConfig"):
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        config_class = get_class_from_dynamic_module(reference, code)
+        result = get_class_from_dynamic_module(reference, code).from_dict(deepcopy(dict(config)))
     else:
-        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
-    result = config_class.from_dict(settings)
-    result.name_or_path = str(code or "")  # where an auto class looks for the model's code
+        result = parse_config(dict(config))
+    result.name_or_path = str(code)  # where an auto class looks for the model's code
     return result
 
 

@@ -4,55 +4,76 @@ DeepSpeed works on each parameter in every micro-batch. For the hundreds of smal
 model, that takes about as long as a fast GPU needs for the step itself.
 """
 
-from collections.abc import Mapping
+import json
+from contextlib import suppress
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from launcher.errors import LaunchError
-from launcher.recipe.schema import LoraSettings
+from launcher.model.adapter import CONFIG
+from launcher.model.shape import ModelShape
+from launcher.model.targets import adapter_targets
+from launcher.recipe import Recipe
+from launcher.run.checkpoints import checkpoint_path, saved_steps
+from launcher.run.folder import RunFolder
 
-# A state-space mixer uses the weights of its other layers directly, which would bypass an adapter.
-STATE_SPACE_TARGETS = ["in_proj", "x_proj"]
+PLACEMENT = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
 
-def add_adapters(model: Any, settings: LoraSettings, rows: list[int]) -> Any:
+def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int]) -> Any:
     """Wrap `model`. `rows` are the token ids to train in both the embedding and the head."""
+    settings, placement = recipe.lora, _placement(shape, recipe)
     names = {module: name for name, module in model.named_modules()}
-    targets: Any = settings.targets
-    if targets == "all-linear" and "mamba" in model.config.model_type:
-        targets = STATE_SPACE_TARGETS
-    _check_targets(targets, names)
     ends = [model.get_input_embeddings()]
     if model.get_output_embeddings().weight is not ends[0].weight:
         ends.append(model.get_output_embeddings())
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
-        lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=targets,
+        lora_alpha=_plain(settings.alpha),
+        # PEFT refuses to load adapters on experts with a dropout rate, so it is set below.
+        lora_dropout=0.0 if placement.get("target_parameters") else settings.dropout,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in names),
         trainable_token_indices={names[end]: rows for end in ends} if rows else None,
+        **placement,
     )
     try:
-        return get_peft_model(model, config)
+        model = get_peft_model(model, config)
     except ValueError as error:
         raise LaunchError(f"lora.targets: {error} Name linear layers only.") from error
+    # PEFT shortens the list to endings, which might also match in the towers that are not here.
+    config.target_modules = placement["target_modules"]
+    if settings.dropout:
+        for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
+            layer.lora_dropout["default"] = nn.Dropout(settings.dropout)
+    return model
 
 
-def _check_targets(targets: str | list[str], names: Mapping[nn.Module, str]) -> None:
-    """PEFT accepts a misspelt name as long as another one matches."""
-    for target in [] if isinstance(targets, str) else targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names.values()):
-            linears = (
-                name for module, name in names.items() if isinstance(module, nn.Linear | Conv1D)
-            )
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
-            raise LaunchError(f"lora.targets: the model has no `{target}`. Choose from {known}.")
+def _placement(shape: ModelShape, recipe: Recipe) -> dict[str, Any]:
+    """Where the adapters go, as PEFT's options. A resumed run keeps those that it began with."""
+    run = RunFolder(recipe.output)
+    for step in saved_steps(run):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged checkpoint
+            saved = json.loads((checkpoint_path(run, step) / CONFIG).read_bytes())
+            return {key: saved[key] for key in PLACEMENT}
+    targets = adapter_targets(shape, recipe.lora)
+    endings = sorted({".".join(name.split(".")[-2:]) for name in targets.experts})
+    alpha = recipe.lora.alpha * targets.expert_rank / recipe.lora.rank  # the same scale
+    return {
+        "target_modules": targets.modules,
+        "target_parameters": targets.experts or None,
+        "rank_pattern": dict.fromkeys(endings, targets.expert_rank),
+        "alpha_pattern": dict.fromkeys(endings, _plain(alpha)),
+    }
+
+
+def _plain(number: float) -> float:
+    return int(number) if number % 1 == 0 else number
 
 
 class AdapterBank:

@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from peft import get_peft_model_state_dict
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.files import json_bytes
+from launcher.model.companions import read_companions
+from launcher.model.conversion import Conversion
+from launcher.model.loader import open_folder
 from launcher.model.provenance import FILE_NAME, Provenance
+from launcher.model.published import without_quantization
+from launcher.model.weights import LazyTensor
 from launcher.model.writer import write_file, write_shards
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
@@ -40,18 +45,31 @@ class Result:
             for name, content in self.settings.items():
                 (folder / name).write_bytes(content)
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        model = self.objective.model
-        # A tied head is the embedding again. Buffers that the model stores go along.
-        once = dict(model.named_parameters()) | dict(model.named_buffers())
-        stored = {name: once[name] for name in model.state_dict() if name in once}
-        if self.plan.choices.zero < 3:
-            # Some architectures are laid out otherwise in memory than in their files.
-            yield from revert_weight_conversion(model, stored).items()
-            return
-        for name, tensor in stored.items():
-            with gathered([tensor]):
+    def _weights(self) -> Iterator[tuple[str, Tensor | LazyTensor]]:
+        """The base's tensors under their stored names, with the trained values.
+
+        Those that training does not load are copied: towers, and layers for speculative decoding.
+        """
+        stored = open_folder(self.run.base, self.recipe.trust_remote_code)[1]
+        conversion = Conversion(self.plan.job.shape.model, stored)
+        live = self.objective.model.state_dict(keep_vars=True)
+        trained = {
+            name: LazyTensor(base.shape, live[name].dtype, partial(self._whole, live[name]))
+            for name, base in conversion.parameters.items()
+        }
+        tied = self.objective.model.all_tied_weights_keys  # some bases store a tied head too
+        repeats = {id(trained[name]) for name in trained if tied.get(name) in trained}
+        for name, tensor in (conversion.stored_with(trained) or trained).items():
+            if tensor is stored.get(name):
                 yield name, tensor
+            elif id(tensor) not in repeats:
+                yield name, tensor.load()  # on every rank, since it may gather
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if self.plan.choices.zero < 3:
+            return tensor.detach()
+        with gathered([tensor]):
+            return tensor.detach().clone()
 
     def _write_adapter(self, folder: Path | None) -> None:
         objective = self.objective
@@ -68,18 +86,18 @@ class Result:
         config |= {
             "base_model_name_or_path": str(self.run.base.absolute()),
             "inference_mode": True,
-            "target_modules": sorted(config["target_modules"]),
+            "target_modules": sorted(config["target_modules"] or ()),
         }
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
 
 
 def _settings_files(base: Path, plan: Plan) -> dict[str, bytes]:
     method, precision = plan.job.recipe.method, plan.choices.precision
-    paths = [base / "generation_config.json", *(base.glob("*.py") if method == "full" else [])]
-    contents = {path.name: path.read_bytes() for path in paths if path.exists()}
+    contents = read_companions(base)
+    contents |= {path.name: path.read_bytes() for path in base.glob("generation_config.json")}
     contents[FILE_NAME] = Provenance.of(plan.job.recipe, precision).to_bytes()
     if method == "full":
-        config = json.loads((base / "config.json").read_bytes())
+        config = without_quantization(json.loads((base / "config.json").read_bytes()))
         dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]
         contents["config.json"] = json_bytes(config | {"dtype": dtype, "torch_dtype": dtype})
     return contents

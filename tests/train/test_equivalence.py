@@ -118,8 +118,7 @@ def test_sixteen_bits_stay_close(tmp_path, name, precision):
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
-def test_weights_stored_in_another_dtype(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr("launcher.train.loading.LARGE_TENSOR", 1000)
+def test_weights_stored_in_another_dtype(tmp_path, model_type):
     recipe = plain_recipe(tmp_path, model_type, {"tie_word_embeddings": True})
     stock_model(recipe).half().save_pretrained(recipe.model)
     train_here(recipe)
