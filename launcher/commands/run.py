@@ -1,7 +1,6 @@
 """`launch RECIPE`, `launch plan` and `launch status`."""
 
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,20 +16,15 @@ Overrides = Annotated[
     typer.Argument(metavar="[key=value ...]", help="Dotted overrides, such as train.epochs=2."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+OVERWRITE_HELP = "Discard the run in `output`, unless it is this very recipe's and unfinished."
 
 
 def run(
     recipe: RecipePath,
     overrides: Overrides = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Discard the run in `output` and start again.")
-    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help=OVERWRITE_HELP)] = False,
 ) -> None:
-    """Train, or resume. `launch RECIPE` is short for this."""
-    if "LAUNCH_SOCKET" in os.environ:  # a worker, whose launcher has read the recipe already
-        from launcher.pipeline.worker import work_for_our_launcher
-
-        work_for_our_launcher()
+    """Train, resume, or train on with a higher train.epochs. `launch RECIPE` is short for this."""
     request = _request(recipe, overrides, overwrite)
 
     from launcher.pipeline.launch import launch
@@ -54,7 +48,7 @@ def plan(recipe: RecipePath, overrides: Overrides = None, as_json: AsJson = Fals
 def status(
     run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: AsJson = False
 ) -> None:
-    """Show whether a run is queued, running, stopped, failed or finished."""
+    """Show whether a run is queued, running, stopped, failed or finished, and its losses."""
     from launcher.pipeline.status import status_of
 
     found = status_of(run)

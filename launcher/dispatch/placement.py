@@ -99,14 +99,6 @@ def locate_node(nodes: int) -> Node:
     return Node(rank, count, host, _port() or DEFAULT_PORT)
 
 
-def spans_allocation() -> bool:
-    return slurm.needs_srun() and not is_placed()
-
-
-def submits(recipe: Recipe) -> bool:
-    return recipe.run.launcher == "slurm" and not slurm.in_allocation()
-
-
 def world_size(recipe: Recipe) -> int:
     """How many ranks a launch from this process will have."""
     match role(recipe):

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.data import show_summary
 from launcher.dispatch import job, placement, slurm
-from launcher.dispatch.placement import Node
+from launcher.dispatch.placement import Node, Role
 from launcher.dispatch.workers import agent_command
 from launcher.errors import LaunchError
 from launcher.pipeline.fit import Prepared
@@ -20,7 +20,7 @@ from launcher.pipeline.sources import read_sources
 from launcher.plan.display import show_plan
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import Plan
-from launcher.report.terminal import console
+from launcher.report.terminal import console, printable
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,20 @@ class DryRun:
                 "The plan is made inside the allocation. Set run.gpu_memory to see it now."
             )
         console.print("Command", style="bold")
-        print(shlex.join(self.command), flush=True)
+        print(printable(shlex.join(self.command)), flush=True)
         if self.script:
             console.print("Job script", style="bold")
-            print(self.script, end="")
+            print(printable(self.script), end="")
 
 
 def dry_run(request: Request) -> DryRun:
-    if placement.submits(request.recipe):
-        job.options_of(request.recipe)
+    role = placement.role(request.recipe)
+    if role is Role.SUBMITTER:
+        job.options_of(request.recipe)  # a bad option fails before the data is read
     with tempfile.TemporaryDirectory() as scratch:
         prepared = _prepared(request, Path(scratch))
         show_summary(prepared.dataset)
-        return _dispatch(request, prepared)
+        return _dispatch(request, role, prepared)
 
 
 def _prepared(request: Request, scratch: Path) -> Prepared:
@@ -68,13 +69,13 @@ def _prepared(request: Request, scratch: Path) -> Prepared:
     return Prepared.from_sources(recipe, diagnosis, dataset)
 
 
-def _dispatch(request: Request, prepared: Prepared) -> DryRun:
+def _dispatch(request: Request, role: Role, prepared: Prepared) -> DryRun:
     recipe, run = request.recipe, request.run
     stated = recipe.run.gpu_memory != "auto"
-    if placement.submits(recipe):
+    if role is Role.SUBMITTER:
         script = job.job_script(recipe, run, prepared.checkpoint_bytes)
         return DryRun(prepared.plan_for_job(), ["sbatch", str(run.job_script)], script)
-    if placement.spans_allocation():
+    if role is Role.HEAD:
         nodes = slurm.allocated_nodes()
         plan = prepared.plan_as_stated(0, nodes) if stated else None
         return DryRun(plan, slurm.srun_command(nodes, node_command(request)))

@@ -1,10 +1,11 @@
-"""`launch RECIPE`: be a worker, a node's launcher, the head of an allocation, or submit a job.
+"""`launch RECIPE`, from the command to its exit status.
 
-The stages are imported late, so that the workers start on their own imports first.
+A launch locks the run, prepares it (`prepare.py`), and has workers train it (`worker.py`). Its role
+says where those workers come from. The stages are imported late, so that the workers, which are
+started first, import torch meanwhile.
 """
 
 import os
-import sys
 
 from launcher.dispatch import PYTHON, job, placement, slurm
 from launcher.dispatch.link import Outcome
@@ -16,6 +17,7 @@ from launcher.files import write_whole
 from launcher.pipeline import ending
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import Hardware, detect_hardware, worker_environment
+from launcher.report.terminal import console, stdout
 from launcher.run.checkpoints import explain_write_errors
 from launcher.run.lock import owning
 from launcher.run.state import read_state, record_end, update_state
@@ -67,6 +69,7 @@ def _run_node(request: Request, signals: Signals) -> int:
         return ending.conclude(run, outcome)
 
     with owning(run, SUBMITTER_LEAVES_WITHIN if slurm.is_submitted_job() else 1):
+        # No workers are started for a run that is likely to have finished.
         if request.looks_finished and not _prepare(request, node, hardware, signals):
             return ending.say_finished_already(run)
         with started as workers:
@@ -91,9 +94,7 @@ def _prepare(request: Request, node: Node, hardware: Hardware, signals: Signals)
 def _supervise(workers: Workers, request: Request, node: Node, signals: Signals) -> Outcome:
     orders = {"recipe": request.recipe.model_dump(mode="json"), "run": str(request.run.path)}
     if node.count > 1:
-        print(
-            f"Node {node.rank} of {node.count} meets at {node.host}:{node.port}.", file=sys.stderr
-        )
+        console.print(f"Node {node.rank} of {node.count} meets at {node.host}:{node.port}.")
     outcome = workers.supervise(
         orders, signals, lambda: ending.failures_elsewhere(request.run, node)
     )
@@ -107,7 +108,7 @@ def _supervise(workers: Workers, request: Request, node: Node, signals: Signals)
 
 
 def _run_across_allocation(request: Request, signals: Signals) -> int:
-    """Prepare here, then start one launch on each node. That of the first takes over the run."""
+    """Prepare here, then srun a launch on each node. The one on node 0 locks the run."""
     if not slurm.is_submitted_job():
         from launcher.pipeline.prepare import prepare
 
@@ -119,7 +120,7 @@ def _run_across_allocation(request: Request, signals: Signals) -> int:
     status = slurm.run_on_nodes(node_command(request), signals)
     state = read_state(request.run)
     if status and state and state != before and state.phase == "failed":
-        print(f"The run failed. {state.error}", file=sys.stderr)  # the cause comes last
+        console.print(f"The run failed. {state.error}")  # so that it follows srun's own messages
         return 1 if status == RESUMABLE else status
     return RESUMABLE if status and signals.received else status
 
@@ -142,5 +143,5 @@ def _submit(request: Request) -> int:
             write_whole(run.job_script, script.encode())
             number = slurm.submit(run.job_script)
             update_state(run, phase="queued", job=number)
-    print(f"Submitted Slurm job {number}\nLog: {job.log_path(recipe, run, number)}")
+    stdout.print(f"Submitted Slurm job {number}\nLog: {job.log_path(recipe, run, number)}")
     return 0

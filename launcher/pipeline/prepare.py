@@ -63,22 +63,25 @@ def prepare(request: Request, planner: Planner) -> bool:
 def _resume_or_start(request: Request, planner: Planner) -> int:
     """Returns the run's total number of steps, or 0 if it has finished already."""
     recipe, run = request.recipe, request.run
-    if request.overwrite:
-        if not is_same_unfinished_run(recipe, run):
-            return _start(recipe, run, planner)
-        console.print("--overwrite: this recipe's run is unfinished, so it resumes.")
+    if request.overwrite and not is_same_unfinished_run(recipe, run):
+        return _start(recipe, run, planner)
     try:
         inputs = resume(recipe, run)
     except CannotResume:
         if has_progress(run) and not request.overwrite:
             raise
-        return _start(recipe, run, planner)
-    if inputs is None:
-        return 0
-    prepared = Prepared.from_run(recipe, run)
+    else:
+        if request.overwrite:
+            console.print("This recipe's run is unfinished, so it resumes in spite of --overwrite.")
+        return _carry_on(inputs, run, planner) if inputs else 0
+    return _start(recipe, run, planner)
+
+
+def _carry_on(inputs: Inputs, run: RunFolder, planner: Planner) -> int:
+    prepared = Prepared.from_run(inputs.recipe, run)
     _check_disk(run, prepared, planner(prepared))
     write_inputs(run, inputs)
-    return total_steps(recipe, prepared.dataset)
+    return total_steps(inputs.recipe, prepared.dataset)
 
 
 def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:

@@ -90,7 +90,7 @@ def resume(recipe: Recipe, run: RunFolder) -> Inputs | None:
     old, new = total_steps(before, dataset), total_steps(recipe, dataset)
     if new != old and has_progress(run):
         _check_new_length(run, before, recipe, old, new)
-        console.print(f"Training on: the run now has {new} steps in place of {old}.")
+        console.print(f"Training on, to step {new} in place of {old}.")
         inputs = replace(inputs, extensions=inputs.extensions + 1)
     elif is_finished(run):
         return None

@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from launcher.dispatch import slurm
-from launcher.errors import LaunchError, printable
+from launcher.errors import LaunchError
 from launcher.report.metrics import Row, read_evaluations, read_metrics
+from launcher.report.terminal import printable
 from launcher.run.checkpoints import checkpoint_path, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.run.lock import is_owned

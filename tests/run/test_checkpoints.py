@@ -9,7 +9,7 @@ import pytest
 from launcher.errors import LaunchError
 from launcher.files import aside
 from launcher.model.adapter import find_base, set_base
-from launcher.run import checkpoints
+from launcher.run import checkpoints, disk
 from launcher.run.checkpoints import checkpoint_path, newest_whole, saved_steps, seal
 from launcher.run.folder import RunFolder
 
@@ -120,3 +120,34 @@ def test_a_full_disk_is_recognised_in_safetensors_own_error(run):
         raise SafetensorError("Error while serializing: I/O error: No space left on device")
     with pytest.raises(ZeroDivisionError), checkpoints.explain_write_errors(run):
         _ = 1 / 0
+
+
+def test_an_error_elsewhere_is_not_blamed_on_the_run(run, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    errors = [
+        PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(cache)),
+        OSError(errno.EDQUOT, os.strerror(errno.EDQUOT), str(cache)),
+        RuntimeError(f'Permission denied (os error 13) at path "{cache}"'),
+        OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)),  # as from write(), with no name
+    ]
+
+    def over_quota(folder):
+        if folder == cache:
+            raise errors[-1]
+
+    monkeypatch.setenv("HF_HOME", str(cache))
+    monkeypatch.setattr(disk, "try_writing", over_quota)
+    for error in errors:
+        with pytest.raises(LaunchError) as caught, checkpoints.explain_write_errors(run):
+            raise error
+        assert str(caught.value).startswith(f"{cache}: ")
+    with pytest.raises(PermissionError), checkpoints.explain_write_errors(run):
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))  # such as from setaffinity
+
+
+def test_pruning_keeps_the_users_files(run):
+    save(run, 1, 2)
+    (checkpoint_path(run, 1) / "notes.md").write_text("mine")
+    save(run, 3)
+    assert saved_steps(run) == [2, 3]
+    assert os.listdir(run.checkpoints / "kept-1-step-1") == ["notes.md"]  # noqa: PTH208
