@@ -8,12 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from uuid import uuid4
 
 from tests.pipeline.driver import LAUNCH, Launch
 from tests.tiny import tiny_data, tiny_model
 
 REPEATS = 5
-RECIPE = "model: model\noutput: run\ndata: {path: data.jsonl}\n"
+RECIPE = "model: model\noutput: run\ndata: {path: data.jsonl, eval: 0.2}\n"
 FILES = {
     "recipe.yaml": RECIPE,
     "mistake.yaml": RECIPE + "train: {learning_rte: 2e-5}\n",
@@ -32,12 +33,21 @@ COMMANDS = {
     "init --out starter.yaml": 0,
     "init --from axolotl.yaml --out converted.yaml": 0,
     "plan recipe.yaml output=other": 0,
+    "plan recipe.yaml model=run output=other": 0,
+    "preview recipe.yaml": 0,
+    "check model": 0,
     "status run": 0,
     "recipe.yaml": 0,  # a finished run
+    "recipe.yaml train.epochs=EPOCHS": 0,  # one more each time
+    "eval run": 0,
+    "generate run --data data.jsonl --max-tokens 16 --out OUT.jsonl": 0,
+    "export run --format adapter --out OUT": 0,
+    "export run/best --format merged --out OUT": 0,
 }
 
 
-def seconds(folder: Path, command: str, status: int) -> float:
+def seconds(folder: Path, command: str, status: int, repeat: int) -> float:
+    command = command.replace("EPOCHS", str(2 + repeat)).replace("OUT", f"out-{uuid4().hex}")
     started = time.perf_counter()
     result = subprocess.run([*LAUNCH, *command.split()], cwd=folder, capture_output=True)
     assert result.returncode == status, result.stderr.decode()
@@ -53,8 +63,8 @@ def main() -> None:
             (folder / name).write_text(text)
         Launch(folder, "recipe.yaml").ends_with(0)
         for command, status in COMMANDS.items():
-            typical = median(seconds(folder, command, status) for _ in range(REPEATS))
-            print(f"launch {command:<48}{typical:5.2f} s")
+            typical = median(seconds(folder, command, status, n) for n in range(REPEATS))
+            print(f"launch {command:<66}{typical:5.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,23 @@
 """Kill runs outright at random moments, and check that they end bit for bit as unbroken ones do.
 
-python -m benchmarks.soak --kills 52
+python -m benchmarks.soak --kills 56
 """
 
 import argparse
 import random
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
+from safetensors.numpy import load_file
 
-from tests.pipeline.driver import Launch, alive, metrics, saved_steps, wait_until, weights
+from tests.pipeline.driver import Launch, alive, metrics, saved_steps, wait_until
 from tests.tiny import tiny_data, tiny_model
 
 RECIPE = """
@@ -22,46 +25,66 @@ model: model
 output: run
 lora: {dropout: 0.1}  # so that the random state matters
 data: {path: data.jsonl, eval: 0.1}
-train: {global_batch_size: 4, learning_rate: 1e-3}
+train: {global_batch_size: 4, learning_rate: 1e-3, eval_every: 3}
 checkpoint: {every: 2}
 """
-MOMENTS = ("save", "step", "start", "save", "step", "save", "step")
+MOMENTS = ("save", "best", "step", "start", "save", "step", "best")
+DRAFTS = {"save": "checkpoints/.step-*", "best": ".best.*", "final": ".final.*"}
 STEPS_PER_KILL = 8
+FIRST_LENGTH = 4  # steps of a run that finishes, and is then made longer
 
 
-def soak(folder: Path, method: str, ranks: int, kills: int, seed: int) -> tuple[Counter, bool]:
+def soak(
+    folder: Path, method: str, ranks: int, kills: int, seed: int, train_on: bool = False
+) -> tuple[Counter, bool]:
     """How many kills landed where, and whether the result is that of an unbroken run."""
     rng, run, unbroken = random.Random(seed), folder / "run", folder / "unbroken"
     tiny_model(folder / "model")
     tiny_data(folder / "data.jsonl", rows=50)
     (folder / "recipe.yaml").write_text(RECIPE)
     arguments = ["recipe.yaml", f"method={method}", f"run.processes={ranks}"]
-    arguments.append(f"train.max_steps={STEPS_PER_KILL * kills + 20}")
+    if train_on:
+        Launch(folder, *arguments, f"train.max_steps={FIRST_LENGTH}").ends_with(0)
+        shutil.copytree(run, unbroken)
+    whole_finals = [stored(run, "final")]
+    total = STEPS_PER_KILL * kills + 20
+    arguments.append(f"train.max_steps={total}")
     Launch(folder, *arguments, f"output={unbroken}").ends_with(0)
-    landed = Counter()
-    for number in range(kills):
+    whole_finals.append(stored(unbroken, "final"))
+
+    landed, lost = Counter(), False
+    moments = [MOMENTS[number % len(MOMENTS)] for number in range(kills)]
+    if train_on:
+        moments[-1] = "final"
+    for moment in moments:
+        had_best = bool(stored(run, "best"))
         with Launch(folder, *arguments) as launch:
-            moment = MOMENTS[number % len(MOMENTS)]
-            wait_for(moment, launch, run, rng)
+            wait_for(moment, launch, run, rng, total)
             kill(launch, rng)
-        landed["start" if moment == "start" else "save" if is_saving(run) else "step"] += 1
+        drafts = (name for name in DRAFTS if is_writing(run, name))
+        landed["start" if moment == "start" else next(drafts, "step")] += 1
+        lost |= stored(run, "final") not in whole_finals or (had_best and not stored(run, "best"))
     Launch(folder, *arguments).ends_with(0)
-    return landed, result(run) == result(unbroken)
+    return landed, not lost and result(run) == result(unbroken)
 
 
-def is_saving(run: Path) -> bool:
-    return any(run.glob("checkpoints/.step-*"))
+def is_writing(run: Path, what: str) -> bool:
+    return any(run.glob(DRAFTS[what]))
 
 
-def wait_for(moment: str, launch: Launch, run: Path, rng: random.Random) -> None:
+def wait_for(moment: str, launch: Launch, run: Path, rng: random.Random, total: int) -> None:
     if moment == "start":
         time.sleep(rng.uniform(0, 3))
         return
-    step = max(saved_steps(run), default=0) + rng.randint(1, 4)
+    saved = max(saved_steps(run), default=0)
+    step = total - 1 if moment == "final" else saved + rng.randint(1, 4)
     launch.until(lambda: f"step {step}/" in launch.output)
-    if moment == "save":
-        launch.until(lambda: is_saving(run), pause=0)
-    time.sleep(rng.uniform(0, 0.005 if moment == "save" else 0.04))
+    if moment == "final":
+        launch.until(lambda: is_writing(run, "final") or "Finished" in launch.output, pause=0)
+    elif moment in DRAFTS:  # best/ is written only when the loss falls, so the wait has an end
+        later = (run / "checkpoints" / f"step-{saved + STEPS_PER_KILL}").exists
+        launch.until(lambda: is_writing(run, moment) or later(), pause=0)
+    time.sleep(rng.uniform(0, 0.005 if moment in DRAFTS else 0.04))
 
 
 def kill(launch: Launch, rng: random.Random) -> None:
@@ -73,25 +96,33 @@ def kill(launch: Launch, rng: random.Random) -> None:
     wait_until(lambda: not any(map(alive, family)))
 
 
+def stored(run: Path, name: str) -> dict[str, bytes]:
+    files = (run / name).glob("*.safetensors")
+    return {key: tensor.tobytes() for path in files for key, tensor in load_file(path).items()}
+
+
 def result(run: Path) -> tuple:
     course = [(row["step"], row["loss"], row["grad_norm"]) for row in metrics(run)]
-    return course, {name: tensor.tobytes() for name, tensor in weights(run).items()}
+    evaluations = (run / "eval.jsonl").read_text()
+    return course, evaluations, stored(run, "final"), stored(run, "best")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=8, help="in all, over four runs")
+    parser.add_argument("--kills", type=int, default=16, help="in all, over eight runs")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    runs = [(method, ranks) for method in ("lora", "full") for ranks in (1, 2)]
-    print("method  ranks  kills in start-up  in a step  in a save  bit-identical")
+    runs = list(product((False, True), ("lora", "full"), (1, 2)))
+    places = ("start", "step", *DRAFTS)
+    print(f"method  ranks  trains on  kills in:{''.join(f'{p:>7}' for p in places)}  bit-identical")
     sound = True
-    for number, (method, ranks) in enumerate(runs):
+    for number, (train_on, method, ranks) in enumerate(runs):
         with tempfile.TemporaryDirectory() as folder:
-            kills = -(-options.kills // len(runs))
-            landed, same = soak(Path(folder), method, ranks, kills, options.seed + number)
-        counts = f"{landed['start']:>17}  {landed['step']:>9}  {landed['save']:>9}"
-        print(f"{method:<6}  {ranks:>5}  {counts}  {'yes' if same else 'NO':>13}", flush=True)
+            kills, seed = -(-options.kills // len(runs)), options.seed + number
+            landed, same = soak(Path(folder), method, ranks, kills, seed, train_on)
+        row = f"{method:<6}  {ranks:>5}  {'yes' if train_on else 'no':>9}{'':11}"
+        counts = "".join(f"{landed[place]:>7}" for place in places)
+        print(f"{row}{counts}  {'yes' if same else 'NO':>13}", flush=True)
         sound &= same
     sys.exit(0 if sound else 1)
 

@@ -49,6 +49,7 @@ def prepare(request: Request, planner: Planner) -> bool:
             require("bitsandbytes", "QLoRA")
         with explain_write_errors(run):
             clear_drafts(run)
+            discard(run.staging.path)
             steps = _resume_or_start(request, planner)
             if steps:
                 _mark_running(run, steps)
@@ -88,7 +89,6 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
     """Build the base and data aside, and discard the old run only when the new one can start."""
     _refuse_sources_inside(recipe, run)
     staging = run.staging
-    discard(staging.path)
     try:
         # Stamped first, so that an edit made while the data is read shows at the next launch.
         files = changes.source_files(recipe)

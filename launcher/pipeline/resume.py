@@ -141,7 +141,6 @@ def _rebuild_data(recipe: Recipe, run: RunFolder, inputs: Inputs) -> Dataset:
     settings = {f"tokenizer.{key}": value for key, value in own_tokenizer.items()}
     recipe = changes.with_settings(recipe, settings | {"model": str(run.base)})
     staging = run.staging
-    discard(staging.path)
     try:
         _, dataset = read_sources(recipe, staging.data, download_weights=False)
         if inputs.tokens:

@@ -33,10 +33,13 @@ class Status:
     evaluations: list[Row]
     """`step` and `loss` of each. Step 0 is the model before training."""
     best: Row | None
+    result: str | None
+    """`final/`. While a run trains on, it holds the earlier result."""
 
     def text(self) -> str:
         left = self.seconds_left
         in_folder = f", in {self.best['path']}" if self.best and self.best["path"] else ""
+        earlier = "" if self.state == "finished" else " (from before the run was made longer)"
         lines = {
             "State": self.state,
             "Step": f"{self.step} of {self.total_steps}" if self.total_steps else "preparing",
@@ -45,6 +48,7 @@ class Status:
             "Best": self.best and f"{_evaluation_text(self.best)}{in_folder}",
             "Time left": left is not None and str(timedelta(seconds=round(left))),
             "Checkpoint": self.checkpoint or "none",
+            "Result": self.result and f"{self.result}{earlier}",
             "Slurm job": self.job,
             "Error": self.error,
         }
@@ -94,6 +98,7 @@ def status_of(path: Path) -> Status:
         error=state.error if phase == "failed" else None,
         evaluations=[{"step": row["step"], "loss": row["loss"]} for row in read_evaluations(run)],
         best=best_evaluation(run),
+        result=str(run.final) if run.has_final else None,
     )
 
 

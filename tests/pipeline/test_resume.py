@@ -151,8 +151,10 @@ def test_peak_memory_is_that_of_the_fullest_rank(project):
     assert metrics(project / "run")[0]["peak_memory"] > 2**31
 
 
-@pytest.mark.parametrize(("method", "ranks", "kills"), [("lora", 1, 3), ("full", 2, 1)])
-def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills):
-    landed, same = soak(tmp_path, method, ranks, kills, seed=0)
+@pytest.mark.parametrize(
+    ("method", "ranks", "kills", "train_on"), [("lora", 1, 3, True), ("full", 2, 1, False)]
+)
+def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills, train_on):
+    landed, same = soak(tmp_path, method, ranks, kills, seed=0, train_on=train_on)
     assert landed.total() == kills
     assert same
