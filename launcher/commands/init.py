@@ -24,7 +24,8 @@ def init(
 
     contents = {out.with_name(SCHEMA_NAME): json_schema()} if out.name else {}
     if source:
-        conversion = convert(source)
+        conversion = convert(source, out)
+        contents |= conversion.files
         contents[out] = (
             f"# yaml-language-server: $schema={SCHEMA_NAME}\n{conversion.text()}".encode()
         )

@@ -105,8 +105,12 @@ def _prepare(request: Request) -> bool:
 def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
     """Wait for rank 0, and check that this rank has the same recipe and the same folder."""
     from launcher.pipeline.changes import setting_changes
+    from launcher.run.inputs import read_inputs
 
     if os.environ["RANK"] == "0":
+        inputs = read_inputs(run)
+        assert inputs, "the run is prepared"
+        recipe = inputs.recipe  # with absolute paths, which hold from any folder
         meeting.announce(json.dumps([_launch_id(run), recipe.model_dump(mode="json")]))
         return recipe
     heard = meeting.hear()

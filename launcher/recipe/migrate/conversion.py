@@ -1,56 +1,37 @@
 """The bookkeeping of a conversion: each setting is carried over, not needed, or named as lost."""
 
+import json
+import os
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
 from launcher.errors import LaunchError
 from launcher.recipe.document import dotted
 from launcher.recipe.load import assign, recipe_text
+from launcher.recipe.migrate.leftovers import why_lost
 from launcher.recipe.mistakes import describe
 from launcher.recipe.schema import Recipe
 
-# Speed, memory, logging and loading, which launch settles itself. None alters the result.
-NOT_NEEDED = """
-    *_attention flash_attn attn_implementation *liger* cut_cross_entropy lora_*_kernel tf32
-    torch_compile gradient_checkpointing* activation_checkpointing activation_offloading pad_to_*
-    padding_free *num_workers dataloader_* dataset_num_proc dataset_processes dataset_prepared_path
-    overwrite_cache model_type tokenizer_type use_fast_tokenizer tokenizer_use_fast strict ddp_*
-    is_*_derived_model local_rank do_train do_eval plot_loss log_level logging_strategy
-    *eval_batch_size eval_sample_packing remove_unused_columns lora_task_type resize_vocab
-"""
-REASONS = {
-    "*packing": "a step here is a number of examples, so with packing yours held more of them: "
-    "raise train.global_batch_size to match",
-    "train_on_*": "only answers are trained on",
-    "load_in_8bit": "8-bit weights are not offered; `method: qlora` has 4-bit ones",
-    "eval*": "evaluation runs before training, at each checkpoint and at the end",
-    "save*": "checkpoints come every `checkpoint.every` steps, or by time, and always resume",
-    "resume_from_checkpoint": "the same command always resumes its own run",
-    "overwrite_output_dir": "pass --overwrite to discard a run",
-    "*hub*": "nothing is uploaded",
-    "special_tokens": "the preflight settles these from the model's vocabulary",
-    "*_token": "the preflight settles these from the model's vocabulary",
-    "fsdp*": "sharding is by ZeRO: see run.zero",
-    "adam_*": "AdamW has betas 0.9 and 0.999, and eps 1e-8",
-    "*modules_to_save": "only adapters and the rows of new tokens are trained",
-}
 PLACEHOLDER = "PUT-YOUR-DATA-HERE.jsonl"
 
 
 @dataclass
 class Conversion:
     path: Path
+    out: Path
     tool: str
     unread: dict[str, Any]
     settings: dict[str, tuple[str, Any]] = field(default_factory=dict)
     """Our dotted key -> their key, and the value."""
     lost: dict[str, str] = field(default_factory=dict)
+    """Their key -> what happens here instead."""
     unneeded: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    files: dict[Path, bytes] = field(default_factory=dict)
+    """What has to be written beside the recipe."""
     recipe: Recipe = field(init=False)
 
     def take(self, key: str, default: Any = None) -> Any:
@@ -59,8 +40,8 @@ class Conversion:
     def text_of(self, key: str, default: str = "") -> str:
         return str(self.take(key, default))
 
-    def flag(self, key: str) -> bool:
-        return self.text_of(key).lower() in ("true", "yes", "on")
+    def flag(self, key: str, default: bool = False) -> bool:
+        return is_true(self.take(key, default))
 
     def number(self, key: str, default: float = 0) -> float:
         value = self.take(key, default)
@@ -74,7 +55,7 @@ class Conversion:
     def find(self, name: str) -> Path:
         """A file that the config names, from here or from any folder above the config."""
         places = (folder / name for folder in [Path(), *self.path.absolute().parents])
-        return next((path for path in places if path.is_file()), Path(name))
+        return next((path for path in places if _is_file(path)), Path(name))
 
     def put(self, ours: str, value: Any, theirs: str) -> None:
         if value not in (None, "", [], {}):
@@ -84,25 +65,44 @@ class Conversion:
         """`default` is the other tool's, where it is not ours."""
         self.put(ours, self.take(theirs, default), theirs)
 
+    def put_file(self, ours: str, suffix: str, content: bytes, theirs: str) -> None:
+        path = self.out.parent / f"{self.out.stem}{suffix}"
+        self.files[path] = content
+        self.put(ours, str(path), theirs)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def refuse(self, key: str, kind: str) -> NoReturn:
+        raise LaunchError(
+            f"{self.path}: {key}: this {self.tool} config is for {kind}, and launch does "
+            "supervised fine-tuning only."
+        )
+
+    def refuse_any(self, kinds: dict[str, str]) -> None:
+        """`kinds` maps each key that marks another job than SFT to the name of that job."""
+        for key, kind in kinds.items():
+            if str(value := self.take(key, False)).lower() != "false":
+                self.refuse(key, kind.format(value))
+
     def finish(self) -> None:
         for key, value in self.unread.items():
-            if str(value).lower() in ("false", "none") or _matching(key, NOT_NEEDED.split()):
-                self.unneeded.append(key)
+            if reason := why_lost(key, value):
+                self.lost[key] = reason
             else:
-                self.lost[key] = REASONS.get(
-                    _matching(key, list(REASONS)), "there is no such setting"
-                )
+                self.unneeded.append(key)
         try:
             self.recipe = self._validated()
         except ValidationError as error:
-            for wrong, sentence in describe(error, len(self.settings)).items():
-                for key in [
-                    key for key in self.settings if f"{key}.".startswith(f"{dotted(wrong)}.")
-                ]:
-                    self.lost[self.settings.pop(key)[0]] = f"{key} {sentence.rstrip('.')}"
+            for wrong, sentence in describe(error, error.error_count()).items():
+                for key in list(self.settings):
+                    if all(a == b for a, b in zip(key.split("."), wrong, strict=False)):
+                        theirs, _ = self.settings.pop(key)
+                        self.lost[theirs] = f"{dotted(wrong)} {sentence.rstrip('.')}"
             self.recipe = self._validated()
         if self.recipe.data.path == PLACEHOLDER:
-            self.notes.append("No data set could be carried over. Set data.path.")
+            self.note("No data set could be carried over. Set data.path.")
 
     def _validated(self) -> Recipe:
         values = {
@@ -127,5 +127,32 @@ class Conversion:
         return comments + recipe_text(self.recipe, defaults=False)
 
 
-def _matching(key: str, patterns: list[str]) -> str:
-    return next((pattern for pattern in patterns if fnmatch(key, pattern)), "")
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (before Python 3.14, Path raises on a long name)
+
+
+def is_true(value: Any) -> bool:
+    return str(value).lower() in ("true", "yes", "on")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return mapping(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    """A copy without its empty values, or nothing if `value` is not a mapping."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {key: item for key, item in items if item is not None}
+
+
+def names(value: Any) -> list[str]:
+    """From a list, or from text with commas."""
+    parts = value if isinstance(value, list) else str(value or "").split(",")
+    return [str(part).strip() for part in parts if str(part).strip()]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
