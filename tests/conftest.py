@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 from launcher.imports import keep_imports_offline
 
@@ -9,3 +10,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Only the GPU tests use a GPU, and they are run with LAUNCH_TEST_GPU=1.
 if not os.environ.get("LAUNCH_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Removed at exit, so that tests leave nothing in the user's cache.
+CACHE = tempfile.TemporaryDirectory()
+os.environ["LAUNCH_CACHE"] = CACHE.name

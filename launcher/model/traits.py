@@ -1,19 +1,122 @@
 """What differs between model families and cannot be read from their configs, in one table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from launcher.model.skeleton import decoder_of, layers_of
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a family's layers are built, for the fused path. The defaults describe Llama."""
+
+    attention: bool = True
+    """Grouped-query attention with rotary positions. Otherwise the stock module stays."""
+    attention_norm: str = "input_layernorm"
+    """The norm whose result only the attention reads."""
+    mlp: str = "mlp"
+    mlp_norm: str | None = "post_attention_layernorm"
+    """The norm whose result only the MLP reads."""
+    mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    plain_norms: bool = True
+    """Each `RMSNorm` normalises the whole of the last dimension."""
+    norm_offset: int = 0
+    """Added to a norm's stored scale."""
+    gated_query: bool = False
+    """Each head's query is followed by a gate for its output."""
+    window_in_config: bool = False
+    """The config's `sliding_window` holds for every layer."""
+    angles_listed_twice: bool = True
+    """The rotary tables repeat each angle, once for each half of a head."""
 
 
 @dataclass(frozen=True)
 class Traits:
+    blocks: Blocks | None = None
+    """Without these, a family takes the packed path."""
+    packs: bool = True
+    """False where transformers' flags promise more than the packed path finds."""
+    own_mask: str | None = None
+    """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
     transposed_weights: bool = False
     """Linear layers store (inputs, outputs), as transformers' Conv1D does."""
 
 
+LLAMA = Blocks()
+MISTRAL = Blocks(window_in_config=True)
+GEMMA_2 = Blocks(norm_offset=1, mlp_norm="pre_feedforward_layernorm")
+QWEN_3_5 = Blocks(norm_offset=1, gated_query=True)
+ONLY_MLP = Blocks(attention=False)
+
 FAMILIES = {
+    "llama": Traits(LLAMA),
+    "smollm3": Traits(LLAMA),
+    "granite": Traits(LLAMA),
+    "qwen2": Traits(LLAMA),
+    "qwen3": Traits(LLAMA),
+    "qwen3_moe": Traits(LLAMA),
+    "qwen3_5_text": Traits(QWEN_3_5),
+    "qwen3_5_moe_text": Traits(QWEN_3_5),
+    "qwen4_text": Traits(replace(ONLY_MLP, plain_norms=False, mlp_norm=None), own_mask="self_attn"),
+    "mistral": Traits(MISTRAL),
+    "mixtral": Traits(MISTRAL),
+    "ministral3": Traits(ONLY_MLP),
+    "phi3": Traits(replace(MISTRAL, mlp_linears=("gate_up_proj", "down_proj"))),
+    "gemma": Traits(Blocks(norm_offset=1)),
+    "gemma2": Traits(GEMMA_2),
+    "gemma3_text": Traits(GEMMA_2),
+    "gemma4_text": Traits(replace(GEMMA_2, norm_offset=0)),
+    "gpt_oss": Traits(Blocks(angles_listed_twice=False)),
+    "deepseek_v3": Traits(ONLY_MLP),
+    "lfm2": Traits(
+        replace(ONLY_MLP, mlp="feed_forward", mlp_norm="ffn_norm", mlp_linears=("w1", "w3", "w2"))
+    ),
     "gpt2": Traits(transposed_weights=True),
 }
+# Layer types that need no more than a causal mask, or a window besides.
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
 
 def traits_of(model_type: str) -> Traits:
     """`model_type` is that of the text config."""
     return FAMILIES.get(model_type, Traits())
+
+
+def traits_for(model: Any) -> Traits:
+    return traits_of(model.config.get_text_config().model_type)
+
+
+def mixers_of(layer: Any, traits: Traits) -> list[Any]:
+    """A layer's parts that mix tokens other than by plain attention: nearly all convolve."""
+    return [
+        child
+        for name, child in layer.named_children()
+        if name == traits.own_mask or any("Conv1d" in type(x).__name__ for x in child.modules())
+    ]
+
+
+def packs(model: Any) -> bool:
+    """Whether every layer can take a packed batch. The self-check has the last word."""
+    traits, layers = traits_for(model), layers_of(model)
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or len(layers) * ["mlp"]
+    others = [kind for kind, x in zip(kinds, layers, strict=False) if not mixers_of(x, traits)]
+    # transformers' own test of whether the attention goes through `AttentionInterface`.
+    plain = decoder_of(model)._can_set_attn_implementation() and PLAIN_LAYERS.issuperset(others)
+    return traits.packs and bool(layers) and (plain or not others)
+
+
+class LogitRule(NamedTuple):
+    """The head's product is multiplied by `scale`, and then becomes cap * tanh(logit / cap)."""
+
+    scale: float
+    cap: float | None
+
+
+def logit_rule(config: Any) -> LogitRule:
+    """`config` is the text config. The self-check compares the result with the model's own."""
+
+    def setting(name: str) -> float:
+        return getattr(config, name, None) or 1.0
+
+    scale = setting("logit_scale") * setting("lm_head_multiplier") / setting("logits_scaling")
+    return LogitRule(scale, getattr(config, "final_logit_softcapping", None))

@@ -1,18 +1,24 @@
-"""How a model's layers are computed: the path, the precision, and whether prefixes are shared."""
+"""How a model's layers are computed: the path, the precision, shared prefixes and compilation."""
 
 import re
+from math import ceil
 
-from launcher.plan.job import Job, Path, Precision
+from launcher.errors import LaunchError
+from launcher.model.traits import mixers_of, packs, traits_for
+from launcher.plan.activations import activation_bytes
+from launcher.plan.job import Choices, Job, Path, Precision
+from launcher.plan.speed import launch_bound_tokens
 
-FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"}
-# Known not to pack. Any other such model is found by the self-check, and planned again.
-GENERAL_TYPES = {"bloom", "mamba", "mamba2", "falcon_mamba", "falcon", "mpt", "gptj", "gpt_neo"}
 # The rates of a classifier's head do not count: a language model has none.
 DROPOUT = re.compile(r"(?!summary|classif|seq_classif).*(drop|dropout|dropout_prob|dropout_rate)")
 WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which costs about this much
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
-# Below this size bf16 saves a CPU little time or memory, so fp32's accuracy is kept.
-SMALLEST_FOR_CPU_BF16 = 5e8
+# Below this many parameters a CPU gains nothing from bf16, so fp32's accuracy is kept.
+SMALLEST_FOR_CPU_BF16 = 2e7
+# Parameters times tokens. From here a CPU's step takes seconds, and compiling soon pays.
+SMALLEST_COMPILED_STEP = 1.5e11
+GRAPH_COUNT = 16
+LARGEST_FLASH_HEAD = 256
 
 
 def has_dropout(job: Job) -> bool:
@@ -20,32 +26,61 @@ def has_dropout(job: Job) -> bool:
     return any(rates) or (job.recipe.method != "full" and job.recipe.lora.dropout > 0)
 
 
+def has_mixers(job: Job) -> bool:
+    traits = traits_for(job.shape.model)
+    return any(mixers_of(layer, traits) for layer in job.shape.layer_modules)
+
+
 def rope_depends_on_length(job: Job) -> bool:
     """Whether one long sequence would change the rotary angles of those beside it."""
-    config = job.shape.config
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = job.shape.config.get("rope_parameters") or {}
     switch = rope.get("original_max_position_embeddings") or job.shape.setting(
         "original_max_position_embeddings", "max_position_embeddings"
     )
-    kind = rope.get("rope_type", rope.get("type"))
-    return kind in ("longrope", "su", "dynamic") and job.workload.longest > switch
+    return _rope_is_dynamic(job) and job.workload.longest > switch
+
+
+def _rope_is_dynamic(job: Job) -> bool:
+    rope = job.shape.config.get("rope_parameters") or {}
+    return rope.get("rope_type") in ("longrope", "dynamic")
 
 
 def expected_path(job: Job) -> Path:
-    config = job.shape.config
-    if config.get("model_type") in GENERAL_TYPES or config.get("attn_logit_softcapping"):
+    # Stage 3 gathers a module's weights when it is called. Fused blocks call no linear module,
+    # and ranks would call a mixer different numbers of times.
+    sharded = job.recipe.run.zero == 3
+    if not packs(job.shape.model) or (sharded and has_mixers(job)):
         return "general"
-    # Stage 3 gathers a module's weights when it is called, and the fused layer calls none.
-    fusable = job.recipe.run.zero < 3 and not has_dropout(job)
-    return "fused" if fusable and config.get("model_type") in FUSED_TYPES else "packed"
+    fusable = traits_for(job.shape.model).blocks and not sharded and not has_dropout(job)
+    return "fused" if fusable else "packed"
 
 
 def choose_precision(job: Job) -> Precision:
-    if job.recipe.train.precision != "auto":
-        return job.recipe.train.precision
+    """That of the activations."""
+    stated = job.recipe.train.precision
+    if stated == "int8":
+        _check_int8(job)
+        return "bf16"
+    if stated != "auto":
+        return stated
     if job.device == "gpu":
         return "bf16" if job.hardware.fast_bf16 else "fp16"
     return "bf16" if job.hardware.fast_bf16 and job.parameters > SMALLEST_FOR_CPU_BF16 else "fp32"
+
+
+def _check_int8(job: Job) -> None:
+    if job.recipe.method != "lora":
+        cause = f"int8 holds frozen weights in 8 bits, and the method is {job.recipe.method}"
+        raise LaunchError(f"train.precision: {cause}. Set method=lora, or train.precision=auto.")
+    if job.recipe.run.zero == 3:
+        raise LaunchError("train.precision: stage 3 cannot shard int8 weights. Set run.zero=2.")
+    if not job.hardware.fast_bf16:
+        needs = "an RTX 30 series, an A100 or a later card"
+        needs = needs if job.device == "gpu" else "a processor with AVX-512 VNNI and BF16"
+        raise LaunchError(
+            f"train.precision: int8 would be slow here, since it needs {needs}. Set it to auto, "
+            "and to save memory use method=qlora."
+        )
 
 
 def shares_prefixes(job: Job, path: Path) -> bool:
@@ -56,3 +91,28 @@ def shares_prefixes(job: Job, path: Path) -> bool:
 
 def head_chunk(job: Job) -> int:
     return max(64, LOGITS_AT_ONCE[job.device] // job.shape.vocabulary // 64 * 64)
+
+
+def compiles(job: Job) -> bool:
+    """It changes rounding, so it must not depend on a run's length, which the user may raise."""
+    work = job.shape.active_parameters * job.workload.tokens
+    return job.device == "gpu" or work >= SMALLEST_COMPILED_STEP
+
+
+def graph_sizes(job: Job, choices: Choices, peak: int) -> tuple[int, ...]:
+    """Padded micro-batch lengths to capture as CUDA graphs, where Python would hold the GPU up."""
+    shape = job.shape
+    # A graph needs fixed shapes throughout, and no choice made on the host.
+    fixed = (
+        (job.device, choices.path, choices.precision) == ("gpu", "fused", "bf16")
+        and job.hardware.fast_bf16
+        and not (shape.experts or has_mixers(job) or _rope_is_dynamic(job))
+        and not (choices.offload_activations or shape.config.get("attn_logit_softcapping"))
+        and shape.query_width // shape.heads <= LARGEST_FLASH_HEAD
+    )
+    # The graphs' memory is theirs alone, so a batch that none of them holds needs as much again.
+    if not fixed or peak + sum(activation_bytes(job, choices)) > job.hardware.gpu_memory:
+        return ()
+    most = min(choices.micro_batch_tokens, 2 * launch_bound_tokens(job))
+    step = ceil(most / GRAPH_COUNT / 64) * 64
+    return tuple(range(step, ceil(most) + step, step))

@@ -6,13 +6,13 @@ from launcher.plan.job import Choices, Job
 
 # What starting one more micro-batch costs, in the time of so many tokens.
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
-LAUNCH_SECONDS = 0.004  # for Python to start one layer's kernels, however few the tokens
+LAUNCH_SECONDS = 0.002  # for Python to start one layer's kernels, however few the tokens
 # Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
 SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
 
 
 def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
-    """The prefix that each micro-batch computes anew, and a rank's tokens besides."""
+    """Return (shared-prefix tokens per micro-batch, other tokens per rank)."""
     work = job.workload
     prefix = work.shared_tokens / max(1, work.sequences - 1) if choices.share_prefixes else 0
     return prefix, max(1, work.tokens - prefix * work.sequences) / job.world_size
@@ -26,17 +26,24 @@ def micro_batch_count(job: Job, choices: Choices, load: float = 1) -> int:
     return min(max(needed, job.fewest_micro_batches), sequences)
 
 
+def _passes(job: Job) -> int:
+    """With frozen weights, the backward pass costs no more than the forward pass."""
+    return 3 if job.recipe.method == "full" else 2
+
+
+def launch_bound_tokens(job: Job) -> float:
+    """With fewer tokens in a micro-batch, the GPU waits for Python to launch its kernels."""
+    per_token = 2 * _passes(job) * job.shape.active_parameters / job.hardware.matmul_rate
+    return LAUNCH_SECONDS * job.shape.layers / per_token
+
+
 def step_time(job: Job, choices: Choices) -> float:
     """An estimate, in the time that one token takes."""
     prefix, own = _share_of_a_rank(job, choices)
     full = job.recipe.method == "full"
-    passes = 3 if full else 2  # with frozen weights, backward costs no more than forward
-    again = choices.recomputed_layers / job.shape.layers / passes
+    again = choices.recomputed_layers / job.shape.layers / _passes(job)
     summing = SUMMING_COST["offloaded" if choices.offload else job.device] if full else 0
-    least = 0.0
-    if job.device == "gpu":
-        per_token = 2 * passes * job.parameters / job.hardware.matmul_rate
-        least = LAUNCH_SECONDS * job.shape.layers / per_token
+    least = launch_bound_tokens(job) if job.device == "gpu" else 0
     times = []
     for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
         count = micro_batch_count(job, choices, load)

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from launcher.model.skeleton import decoder_of, layers_of
+from launcher.model.traits import logit_rule
 from launcher.plan.job import Choices
 from launcher.train.adapters import AdapterBank
 from launcher.train.layers import attention
-from launcher.train.layers.fused import fused_layer
+from launcher.train.layers.forwards import Forwards, block_forwards, linear_forwards, mixer_forwards
+from launcher.train.layers.graphs import Graphs
 from launcher.train.layers.head import head_loss
-from launcher.train.layers.packing import MicroBatch
+from launcher.train.layers.packing import Current, MicroBatch
 
 
 class Objective(nn.Module):
@@ -25,58 +28,87 @@ class Objective(nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, choices: Choices) -> None:
         super().__init__()
         self.model = model  # wrapped by PEFT or not
-        self.dtype = dtype
+        self.dtype, self.choices = dtype, choices
         self.bank = AdapterBank(model)
         self.adapters = self.bank.take() if self.bank.homes else None
-        self.stock_attention = self.language_model.config._attn_implementation
-        AttentionInterface.register(attention.NAME, attention.packed_attention)
-        self.choices = choices
+        self.current = Current()
+        self.graphs: Graphs | None = None
+        self.config = self.language_model.config.get_text_config()
+        self.stock_attention = self.config._attn_implementation
+        self.logit_rule = logit_rule(self.config)
+        self._mixers = mixer_forwards(self.language_model, self.current)
+        self._forwards: dict[str, Forwards] = {"general": {}}
+        self._replaced: list[nn.Module] = []
 
     @property
     def language_model(self) -> Any:
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
 
-    @property
-    def layers(self) -> list[Any]:
-        count = self.language_model.config.get_text_config().num_hidden_layers
-        lists = (m for m in self.language_model.modules() if isinstance(m, nn.ModuleList))
-        return list(next((layers for layers in lists if len(layers) == count), []))
-
     def follow(self, choices: Choices) -> None:
-        """Set up the attention and each layer's forward. The weights keep their names."""
-        self.choices = choices
-        wanted = self.stock_attention if choices.path == "general" else attention.NAME
-        if self.language_model.config._attn_implementation != wanted:
-            self.language_model.set_attn_implementation(wanted)
-        for number, layer in enumerate(self.layers):
-            vars(layer).pop("forward", None)
-            if choices.path == "fused":
-                layer.forward = partial(fused_layer, layer)
-            # The first layers, so that the others have freed their activations by then.
-            if number < choices.recomputed_layers:
-                layer.forward = partial(_recomputed, layer.forward, choices.offload_activations)
+        """Set up the attention and the modules' forwards. The weights keep their names."""
+        self.choices, self.graphs = choices, None
+        packs = choices.path != "general"
+        # The setter of this private name is what `set_attn_implementation` ends in. That method
+        # passes over models that it cannot inspect, and visits a wrapper's absent towers.
+        self.config._attn_implementation = attention.NAME if packs else self.stock_attention
+        for module in self._replaced:
+            del module.forward
+        if choices.path not in self._forwards:
+            self._forwards = {"general": {}}  # first, since another path's may hold weights
+            self._forwards[choices.path] = self._forwards_for(choices)
+        forwards = dict(self._forwards[choices.path])
+        # The first layers, so that the others have freed their activations by then.
+        for layer in layers_of(self.language_model)[: choices.recomputed_layers]:
+            forwards[layer] = partial(_recomputed, layer.forward, choices.offload_activations)
+        for module, forward in forwards.items():
+            module.forward = forward
+        self._replaced = list(forwards)
 
-    def forward(self, batch: MicroBatch, **for_attention: Any) -> Tensor:
-        if self.adapters is not None:
-            self.bank.lend(self.adapters.to(self.dtype))
+    def _forwards_for(self, choices: Choices) -> Forwards:
+        model = self.language_model
+        blocks = block_forwards(model, self.current) if choices.path == "fused" else {}
+        # Stage 3 gathers a weight when its module is called, and PEFT's forward applies dropout.
+        lora = getattr(self.model, "peft_config", {}).get("default")
+        if choices.zero == 3 or (lora and lora.lora_dropout):
+            return self._mixers
+        return self._mixers | linear_forwards(model, self.dtype, blocks) | blocks
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        adapters = None if self.adapters is None else self.adapters.to(self.dtype)
         model = self.language_model
         if batch.layout is None:
+            if adapters is not None:
+                self.bank.lend(adapters)
             logits = model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1)
             return F.cross_entropy(logits[batch.predictors].float(), batch.labels, reduction="sum")
-        hidden = model.base_model(
-            input_ids=batch.ids,
-            position_ids=batch.positions,
-            use_cache=False,
-            layout=batch.layout,
-            **for_attention,
-        ).last_hidden_state
-        predictors = hidden.squeeze(0).index_select(0, batch.predictors)
-        head = model.get_output_embeddings()
-        return head_loss(head, predictors, batch.labels, self.choices.head_chunk)
+        hidden = None
+        if self.graphs and adapters is not None and torch.is_grad_enabled():
+            hidden = self.graphs.replay(adapters, batch)
+        if hidden is None:
+            hidden = self.hidden_states(adapters, batch)
+        predictors = hidden.index_select(0, batch.predictors)
+        head, chunk = model.get_output_embeddings(), self.choices.head_chunk
+        return head_loss(head, self.logit_rule, predictors, batch.labels, chunk)
+
+    def hidden_states(self, adapters: Tensor | None, batch: MicroBatch) -> Tensor:
+        """The decoder's output for a packed batch, as (tokens, width)."""
+        assert batch.layout
+        if adapters is not None:
+            self.bank.lend(adapters)
+        self.current.layout = batch.layout
+        AttentionInterface.register(
+            attention.NAME, partial(attention.packed_attention, self.current)
+        )
+        decoder = decoder_of(self.language_model)
+        output = decoder(input_ids=batch.ids, position_ids=batch.positions, use_cache=False)
+        return output[0].squeeze(0)
 
 
 def _recomputed(forward: Callable[..., Any], offload: bool, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
-        return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+        # Without dropout on a GPU the saved random state is unused, but a graph cannot save it.
+        keeps_random = not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
+        call = partial(forward, **options)
+        return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=keeps_random)

@@ -13,7 +13,8 @@ from launcher.train.engine.ranks import Ranks, supports_fp16
 from launcher.train.engine.zero import Engine
 from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
-from launcher.train.trials import Note, heaviest_group, needs_trial, settle_memory, settle_path
+from launcher.train.self_check import Note, settle_path
+from launcher.train.trials import capture_graphs, heaviest_group, needs_trial, settle_memory
 
 
 def check_device(plan: Plan) -> None:
@@ -44,6 +45,7 @@ def start_engine(
     if plan.choices.zero < 3:
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
+        plan = capture_graphs(objective, plan, ranks.device)
         engine = Engine(objective, plan)
     else:  # sharded weights work through the engine only, and it cannot recover from a failure
         engine = Engine(objective, plan)

@@ -1,125 +1,33 @@
-"""What is tried before step 1: the fast path against the stock forward, and the heaviest batch."""
+"""What is tried before step 1: the heaviest micro-batch, and capturing CUDA graphs."""
 
 import gc
 import resource
-from collections.abc import Callable
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from launcher.data import Sequence
-from launcher.plan.job import Choices, Path
-from launcher.plan.path import has_dropout
+from launcher.plan.path import graph_sizes
 from launcher.plan.planner import Plan, replan
-from launcher.plan.split import Group, in_order
+from launcher.plan.split import Group
 from launcher.train.engine.ranks import Ranks
-from launcher.train.layers.attention import DoesNotPack
+from launcher.train.layers.graphs import Capacity, Graphs
 from launcher.train.layers.packing import micro_batch
 from launcher.train.objective import Objective
+from launcher.train.self_check import Note, all_targets
 
-Note = Callable[[str], None]
-NEXT_PATH: dict[Path, Path] = {"fused": "packed", "packed": "general"}
-# Relative differences in the loss and in a gradient that rounding alone can explain.
-TOLERANCES = {"fp32": (1e-4, 1e-2), "bf16": (2e-2, 0.35), "fp16": (1e-2, 0.2)}
-CHECKED_TOKENS = 16
 TIGHTER = 0.9
-
-
-def settle_path(
-    objective: Objective, plan: Plan, sample: Sequence, ranks: Ranks, note: Note
-) -> Plan:
-    """The plan on the fastest path that agrees with the model's own forward."""
-    plan = _with_default_dropout(objective, plan)
-    group = _short_examples(sample)
-    objective.eval()
-    while (path := plan.choices.path) != "general":
-        try:
-            _compare(objective, plan, group, ranks.device)
-            reason = None
-        except DoesNotPack as error:
-            reason = str(error)
-        if not ranks.any(reason is not None):
-            break
-        plan = replan(plan.job, NEXT_PATH[path])
-        note(f"Using the {plan.choices.path} path for this model: {reason or 'a rank disagrees'}.")
-    objective.train()
-    objective.follow(plan.choices)
-    return plan
-
-
-def _with_default_dropout(objective: Objective, plan: Plan) -> Plan:
-    """The plan saw config.json alone, which may leave a rate to its class's default."""
-    shape = plan.job.shape
-    loaded = objective.language_model.config.get_text_config().to_dict()
-    job = replace(plan.job, shape=replace(shape, config=loaded | shape.config))
-    return replan(job) if has_dropout(job) and not has_dropout(plan.job) else plan
-
-
-def _short_examples(sample: Sequence) -> Group:
-    """Three sequences of real tokens, two of which begin alike."""
-    ids = np.resize(sample.ids, 2 * CHECKED_TOKENS)
-    first, second = ids[:CHECKED_TOKENS], ids[CHECKED_TOKENS:]
-    branch = np.concatenate([first[: CHECKED_TOKENS // 2], second[: CHECKED_TOKENS // 4]])
-    return [_all_targets(ids) for ids in (first, branch, np.concatenate([first[:1], second[3:]]))]
-
-
-def _all_targets(ids: np.ndarray) -> Sequence:
-    return Sequence(ids, np.arange(len(ids)) > 0)
-
-
-def _compare(objective: Objective, plan: Plan, group: Group, device: torch.device) -> None:
-    fast = replace(plan.choices, recomputed_layers=0)
-    stock = replace(fast, path="general")
-    windows: list[int | None] = []
-    try:
-        results = _loss_and_gradient(objective, fast, group, device, windows)
-    except (TypeError, AttributeError, KeyError, ValueError, IndexError) as error:
-        raise DoesNotPack(f"its forward takes no packed batch ({error})") from error
-    if fast.path == "packed":
-        _check_layers(objective, windows, plan.job.workload.longest)
-    expected = _loss_and_gradient(objective, stock, group, device, None)
-    # Under stage 3 there is a loss only.
-    for result, truth, tolerance in zip(
-        results, expected, TOLERANCES[fast.precision], strict=False
-    ):
-        gap = float((result - truth).norm() / truth.norm().clamp(min=1e-20))
-        if truth.isfinite().all() and not gap <= tolerance:
-            raise DoesNotPack(f"the {fast.path} path differs from its own forward by {gap:.1e}")
-
-
-def _check_layers(objective: Objective, windows: list[int | None], longest: int) -> None:
-    """What short examples cannot show: layers that mix tokens some other way, and long masks."""
-    config = objective.language_model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ["full_attention"])
-    if len(windows) != config.num_hidden_layers or kinds - {"full_attention", "sliding_attention"}:
-        raise DoesNotPack("not all of its layers use plain attention")
-    slides = "sliding_attention" in kinds or not getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None) if slides else None
-    if window and window < longest and not any(windows):
-        raise DoesNotPack("its sliding window exists only as a mask")
-
-
-def _loss_and_gradient(
-    objective: Objective,
-    choices: Choices,
-    group: Group,
-    device: torch.device,
-    windows: list[int | None] | None,
-) -> list[Tensor]:
-    objective.follow(choices)
-    batch = micro_batch(in_order(group, choices.limits), choices.limits, device)
-    if choices.zero == 3:  # a backward pass would have to go through the engine
-        with torch.no_grad():
-            return [objective(batch, windows_seen=windows)]
-    loss = objective(batch, windows_seen=windows)
-    # The first layer's gradient has passed through all the others.
-    probes = [objective.adapters]
-    if objective.adapters is None:
-        probes = [p for p in (objective.layers or [objective])[0].parameters() if p.requires_grad]
-    grads = torch.autograd.grad(loss, probes[:4], materialize_grads=True)  # type: ignore[arg-type]
-    return [loss.detach(), torch.cat([grad.float().flatten() for grad in grads])]
+# From torch's CPU allocator, oneDNN, cuBLAS, C++, and the CUDA runtime, its driver and Triton.
+OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "could not create a primitive",
+    "alloc_failed",
+    "bad_alloc",
+    "out of memory",
+    "out_of_memory",
+)
 
 
 def heaviest_group(plan: Plan) -> Group:
@@ -140,7 +48,7 @@ def heaviest_group(plan: Plan) -> Group:
         shared = min(longest, keys) - own if choices.share_prefixes else 0
         group.append(np.concatenate([first[: max(0, shared)], tokens(own)]))
         room, keys = room - own, max(1, keys - len(group[-1]))
-    return [_all_targets(ids) for ids in group]
+    return [all_targets(ids) for ids in group]
 
 
 def needs_trial(plan: Plan) -> bool:
@@ -191,6 +99,22 @@ def _drop_gradient(parameter: Tensor) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "could not create a primitive", "ALLOC_FAILED", "bad_alloc")
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or any(sign in str(error) for sign in signs)
+    return known or any(sign in str(error).lower() for sign in OUT_OF_MEMORY)
+
+
+def capture_graphs(objective: Objective, plan: Plan, device: torch.device) -> Plan:
+    """The plan, with the sizes that now have a CUDA graph."""
+    sizes, choices = graph_sizes(plan.job, plan.choices, plan.peak), plan.choices
+    trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    if not sizes or objective.adapters is None or len(trained) > 1:  # token rows are trained too
+        return plan
+    work = plan.job.workload
+    keys = choices.share_prefixes * choices.micro_batch_keys / choices.micro_batch_tokens
+    spans = 2 * ceil(work.sequences / plan.job.world_size) + 2
+    capacities = [Capacity(size, ceil(size * keys), spans, work.longest) for size in sizes]
+    adapters = objective.adapters.to(objective.dtype)
+    sample = micro_batch([], choices.limits, device)
+    torch.cuda.empty_cache()
+    objective.graphs = Graphs(objective.hidden_states, adapters, sample, capacities)
+    return replace(plan, choices=replace(choices, graph_sizes=sizes))

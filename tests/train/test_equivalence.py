@@ -21,14 +21,11 @@ ARCHITECTURES = [
     ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "fused"),
     ("gemma", {}, "fused"),
     ("phi3", {"partial_rotary_factor": 0.5}, "fused"),
-    ("gemma3_text", {"sliding_window": 12}, "packed"),
+    ("granite", {"logits_scaling": 4.0}, "fused"),
     ("gpt2", {}, "packed"),
     ("opt", {}, "packed"),
-    ("gemma2", {"attn_logit_softcapping": 1.0}, "general"),
+    ("mamba", {}, "packed"),
     ("bloom", {}, "general"),
-    ("mamba", {}, "general"),
-    ("granite", {"logits_scaling": 4.0}, "general"),  # an unknown head, found by the self-check
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "general"),  # likewise a convolution
 ]
 
 

@@ -1,22 +1,24 @@
 """Causal attention over a packed prefix tree, in which no example sees another."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.plan.path import LARGEST_FLASH_HEAD
 from launcher.train.layers import kernels
-from launcher.train.layers.packing import Layout
+from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, send
+from launcher.train.layers.tiles import Rule, attend_by_tiles
 
 NAME = "launch_packed"
+# Models hand these to every attention function, and only caches and padding-free kernels read them.
+IGNORED_TENSORS = ("position_ids", "cache_position")
 # These operators return the log-sum-exp and take it back, which the public calls do not.
 aten = torch.ops.aten
-
-
-class DoesNotPack(Exception):
-    """The model needs something that packed attention does not offer."""
 
 
 def attend(
@@ -24,60 +26,59 @@ def attend(
     key: Tensor,
     value: Tensor,
     layout: Layout,
-    scale: float | None,
-    window: int | None = None,
-    dropout: float = 0.0,
+    rule: Rule,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """All tensors are (tokens, heads, size). A query sees `window` keys, its own included."""
-    if window is not None and window >= max(layout.key_lengths):
-        window = None
-    size = query.shape[-1]
-    if not dropout and size == value.shape[-1]:
-        if _has_flash(query.device) and query.element_size() == 2 and size <= 256 and size % 8 == 0:
-            return _Flash.apply(query, key, value, layout, scale, window)
-        if query.is_cpu and window is None:
-            return _FlashOnCpu.apply(query, key, value, layout, scale)
-    return _each_span(query, key, value, layout, scale, window, dropout)
+    """All tensors are (tokens, heads, size). `sinks` holds one more score for each head."""
+    if rule.window is not None and rule.window >= layout.longest:
+        rule = replace(rule, window=None)
+    size, value_size = query.shape[-1], value.shape[-1]
+    if not rule.dropout and value_size <= size and flash_serves(query.device, query.dtype, size):
+        if not rule.cap and value_size < size:
+            padded = F.pad(value, (0, size - value_size))
+            return _Flash.apply(query, key, padded, sinks, layout.spans, rule)[..., :value_size]
+        if not rule.cap:
+            return _Flash.apply(query, key, value, sinks, layout.spans, rule)
+        if sinks is None and size >= 16:
+            return _capped_on_gpu(query, key, value, layout, rule)
+    return attend_by_tiles(query, key, value, sinks, layout, rule)
 
 
 def packed_attention(
+    current: Current,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    layout: Layout | None = None,
-    windows_seen: list[int | None] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`attend`, in the form that transformers' `AttentionInterface` calls."""
-    extras = [attention_mask, *(others.get(name) for name in ("softcap", "s_aux", "position_bias"))]
-    if layout is None or any(extra is not None for extra in extras):
+    unknown = (x for name, x in others.items() if name not in IGNORED_TENSORS)
+    plain = len(query) == 1 and query.shape[2] == key.shape[2] == current.layout.tokens
+    if not plain or any(isinstance(x, Tensor) for x in (attention_mask, *unknown)):
         raise DoesNotPack("its attention needs more than a causal mask")
-    if windows_seen is not None:
-        windows_seen.append(sliding_window)
+    if current.windows is not None:
+        current.windows.append(sliding_window)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(query, key, value, layout, scaling, sliding_window, dropout).unsqueeze(0), None
+    rule = Rule(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    return attend(query, key, value, current.layout, rule, s_aux).unsqueeze(0), None
 
 
 @cache
-def _has_flash(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+def flash_serves(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    return dtype.itemsize == 2 and head_size <= LARGEST_FLASH_HEAD and head_size % 8 == 0
 
 
-def _gathered(x: Tensor, layout: Layout) -> Tensor:
-    return x if layout.key_slots is None else x.index_select(0, layout.key_slots)
-
-
-def _heads_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 1).unsqueeze(0)
-
-
-def _tokens_first(x: Tensor) -> Tensor:
-    return x.squeeze(0).transpose(0, 1)
+def _gathered(x: Tensor, spans: Spans) -> Tensor:
+    return x if spans.key_slots is None else x.index_select(0, spans.key_slots)
 
 
 class _Flash(torch.autograd.Function):
@@ -89,103 +90,76 @@ class _Flash(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        layout: Layout,
-        scale: float | None,
-        window: int | None,
+        sinks: Tensor | None,
+        spans: Spans,
+        rule: Rule,
     ) -> Tensor:
-        ctx.layout = layout
-        ctx.spans = (layout.query_starts, layout.key_starts)
-        ctx.spans += (max(layout.query_lengths), max(layout.key_lengths), 0.0, True)
-        ctx.options = {"scale": scale}
-        if window is not None:
-            ctx.options |= {"window_size_left": window - 1, "window_size_right": 0}
+        ctx.spans = spans
+        ctx.sizes = (spans.query_starts, spans.key_starts, spans.most_queries, spans.most_keys)
+        ctx.sizes += (0.0, True)
+        ctx.options = {"scale": rule.scale}
+        if rule.window is not None:
+            ctx.options |= {"window_size_left": rule.window - 1, "window_size_right": 0}
         # Where keys outnumber queries, this kernel aligns the causal mask at their ends.
-        keys, values = _gathered(key, layout), _gathered(value, layout)
-        result, sums, *ctx.random, _ = aten._flash_attention_forward(
-            query, keys, values, *ctx.spans, False, **ctx.options
+        keys, values = _gathered(key, spans), _gathered(value, spans)
+        result, totals, *ctx.random, _ = aten._flash_attention_forward(
+            query, keys, values, *ctx.sizes, False, **ctx.options
         )
-        ctx.save_for_backward(query, key, value, result, sums)
+        if sinks is not None:  # with these two changed, the stock backward kernel is exact
+            result *= torch.sigmoid(totals - sinks[:, None]).t().unsqueeze(-1)
+            totals = torch.logaddexp(totals, sinks[:, None].float())
+        ctx.save_for_backward(query, key, value, sinks, result, totals)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, sums = ctx.saved_tensors
-        slots = ctx.layout.key_slots
-        inputs = (query, _gathered(key, ctx.layout), _gathered(value, ctx.layout))
+        query, key, value, sinks, result, totals = ctx.saved_tensors
+        spans = ctx.spans
+        inputs = (query, _gathered(key, spans), _gathered(value, spans))
         grad_query, *grads = aten._flash_attention_backward(
-            grad.contiguous(), *inputs, result, sums, *ctx.spans, *ctx.random, **ctx.options
+            grad.contiguous(), *inputs, result, totals, *ctx.sizes, *ctx.random, **ctx.options
         )
         del inputs
-        if slots is not None:
-            grads = [kernels.sum_by_slot(rows, slots.unsqueeze(1), key) for rows in grads]
-        return grad_query, *grads, None, None, None
+        if spans.key_slots is not None:
+            slots, used = spans.key_slots.unsqueeze(1), spans.key_starts[-1]
+            grads = [kernels.sum_by_slot(rows, slots, used, key) for rows in grads]
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            along = (grad.float() * result).sum(-1).t()
+            grad_sinks = -(along * (sinks[:, None] - totals).exp()).sum(1).to(sinks.dtype)
+        return grad_query, *grads, grad_sinks, None, None
 
 
-class _FlashOnCpu(torch.autograd.Function):
-    """Each span attends to itself causally and to its prefix with no mask. The two are merged."""
+def _capped_on_gpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    """torch's build of flash attention takes no soft cap, and FlexAttention does."""
+    from torch.nn.attention.flex_attention import create_block_mask
 
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None
-    ) -> Tensor:
-        result = torch.empty(query.shape, dtype=query.dtype)
-        sums = torch.full(query.shape[:2], -torch.inf)
-        for queries, keys, causal in layout.blocks:
-            inputs = map(_heads_first, (query[queries], key[keys], value[keys]))
-            part, part_sums = map(
-                _tokens_first,
-                aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale),
-            )
-            if causal:  # a span's own block comes before any other that holds its queries
-                result[queries], sums[queries] = part, part_sums
-            else:
-                share = torch.sigmoid(part_sums - sums[queries]).unsqueeze(-1)
-                result[queries].lerp_(part, share.to(part.dtype))
-                sums[queries] = torch.logaddexp(sums[queries], part_sums)
-        ctx.layout, ctx.scale = layout, scale
-        ctx.save_for_backward(query, key, value, result, sums)
-        return result
+    padding = -len(query) % 128
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, sums = ctx.saved_tensors
-        totals = [torch.zeros(x.shape) for x in (query, key, value)]
-        for queries, keys, causal in ctx.layout.blocks:
-            by_query = [x[queries] for x in (grad, query, result, sums)]
-            inputs = map(_heads_first, (*by_query[:2], key[keys], value[keys], *by_query[2:]))
-            parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, causal, scale=ctx.scale
-            )
-            for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
-                total[rows].add_(_tokens_first(part))
-        return *(total.to(query.dtype) for total in totals), None, None
-
-
-def _each_span(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: Layout,
-    scale: float | None,
-    window: int | None,
-    dropout: float,
-) -> Tensor:
-    """For dropout, windows on a CPU, and GPUs or dtypes that flash attention does not serve."""
-    repeats = query.shape[1] // key.shape[1]
-    keys, values = (
-        _gathered(x, layout).repeat_interleave(repeats, 1).split(layout.key_lengths)
-        for x in (key, value)
-    )
-    results = []
-    for span in zip(query.split(layout.query_lengths), keys, values, strict=True):
-        queries, length = len(span[0]), len(span[1])
-        mask = None
-        if queries < length or window is not None:
-            mask = query.new_ones(queries, length, dtype=torch.bool).tril(length - queries)
-            mask = mask.triu(length - queries - (window or length) + 1)
-        q, k, v = map(_heads_first, span)
-        result = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=mask is None, scale=scale
+    def tree_mask() -> Any:
+        ends, positions = (
+            send(np.pad(x, (0, padding)), query.device) for x in (layout.ends, layout.positions)
         )
-        results.append(_tokens_first(result))
-    return torch.cat(results)
+        window = torch.full((), rule.window or layout.longest, device=query.device)
+
+        def sees(_: Tensor, __: Tensor, at: Tensor, to: Tensor) -> Tensor:
+            return (to <= at) & (at < ends[to]) & (positions[at] - positions[to] < window)
+
+        return create_block_mask(sees, None, None, len(ends), len(ends), query.device)
+
+    mask = layout.once(("flex", rule.window), tree_mask)
+    padded = (F.pad(x, (0, 0, 0, 0, 0, padding)).transpose(0, 1)[None] for x in (query, key, value))
+    return _flex(rule.scale, rule.cap)(*padded, mask)[0].transpose(0, 1)[: len(query)]
+
+
+@cache
+def _flex(scale: float, cap: float) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    def run(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
+        return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True)
+
+    return torch.compile(run)

@@ -6,8 +6,9 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
+from launcher.model.traits import LogitRule
 from launcher.train.layers import kernels
-from launcher.train.layers.attention import DoesNotPack
+from launcher.train.layers.packing import DoesNotPack
 
 # Sums over many tokens are taken this much smaller, exactly, so that they cannot overflow fp16.
 HEADROOM = 64
@@ -25,14 +26,16 @@ def head_tensors(head: Any) -> tuple[Tensor, Tensor | None, Tensor | None, list[
     return head.weight, head.bias, rows, ids
 
 
-def head_loss(head: nn.Module, hidden: Tensor, labels: Tensor, chunk: int) -> Tensor:
+def head_loss(
+    head: nn.Module, rule: LogitRule, hidden: Tensor, labels: Tensor, chunk: int
+) -> Tensor:
     """The cross-entropy summed over all rows of `hidden`."""
     weight, bias, rows, ids = head_tensors(head)
     row_ids = None
     if rows is not None:
         rows, row_ids = rows.to(weight.dtype), torch.tensor(ids).to(rows.device, non_blocking=True)
     training = torch.is_grad_enabled()
-    return _HeadLoss.apply(hidden, weight, bias, rows, row_ids, labels, chunk, training)
+    return _HeadLoss.apply(hidden, weight, bias, rows, row_ids, labels, rule, chunk, training)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -47,6 +50,7 @@ class _HeadLoss(torch.autograd.Function):
         rows: Tensor | None,
         row_ids: Tensor | None,
         labels: Tensor,
+        rule: LogitRule,
         chunk: int,
         training: bool,
     ) -> Tensor:
@@ -62,7 +66,7 @@ class _HeadLoss(torch.autograd.Function):
             logits = kernels.linear(x, weight, bias)
             if rows is not None:
                 logits[:, row_ids] = x @ rows.t() + (0 if bias is None else bias[row_ids])
-            losses, grad = kernels.cross_entropy(logits, part_labels.unsqueeze(1), training)
+            losses, grad = kernels.cross_entropy(logits, part_labels[:, None], *rule, training)
             del logits
             total += losses.sum()
             if not training:
@@ -84,4 +88,4 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden, *sums = ctx.grads
         del ctx.grads
         sums = [x if x is None else x.mul_(scale).mul_(HEADROOM) for x in sums]
-        return grad_hidden.mul_(scale), *sums, None, None, None, None
+        return grad_hidden.mul_(scale), *sums, None, None, None, None, None

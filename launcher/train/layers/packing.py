@@ -1,8 +1,9 @@
 """A group of sequences as the tensors of one micro-batch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,43 +16,98 @@ from launcher.plan.split import Group, Limits, inputs_of, shared_lengths
 FILLER = Sequence(np.zeros(3, np.int32), np.zeros(3, bool))
 
 
+class DoesNotPack(Exception):
+    """The model needs something that the packed or the fused path does not offer."""
+
+
 @dataclass(frozen=True)
-class Layout:
-    """A prefix tree, stored as each sequence's tokens beyond those it shares with the last.
+class Spans:
+    """A layout as variable-length flash attention reads it.
 
     Span `i` holds the queries `query_starts[i]:query_starts[i + 1]`. They are the end of a sequence
-    whose whole run of keys is `key_slots[key_starts[i]:key_starts[i + 1]]`.
+    whose keys are `key_slots[key_starts[i]:key_starts[i + 1]]`.
     """
 
-    query_lengths: list[int]
-    key_lengths: list[int]
     query_starts: Tensor
     key_starts: Tensor
     key_slots: Tensor | None  # None where nothing is shared, and the keys are in place
+    most_queries: int
+    most_keys: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Sequences packed as a prefix tree: each adds the tokens that the one before it lacks.
+
+    A slot is a token's index in the packed batch. Slots are in depth-first order, so the tokens
+    that can see a token are the slots from its own up to its entry in `ends`.
+    """
+
+    paths: list[np.ndarray]  # for each sequence that adds tokens, the slots of all of its tokens
+    device: torch.device
+    predicting: Tensor | None = None  # the slots that predict a target, if they are few
+    derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.paths[-1][-1]) + 1
 
     @cached_property
-    def blocks(self) -> list[tuple[slice, slice, bool]]:
-        """The same mask as (queries, keys, is causal): the spans, then the shared parts.
+    def longest(self) -> int:
+        return max(map(len, self.paths))
 
-        All that lies below a branch of the tree is contiguous, so one block serves it.
-        """
-        starts = list(accumulate(self.query_lengths, initial=0))
-        blocks = [(slice(*ends), slice(*ends), True) for ends in pairwise(starts)]
-        shared = [
-            keys - own for keys, own in zip(self.key_lengths, self.query_lengths, strict=True)
-        ]
-        for span, depth in enumerate(shared):
-            # Later spans see fewer and fewer of this one's tokens. Each drop closes a block.
-            first, seen = starts[span + 1], self.key_lengths[span]
-            for later, later_depth in enumerate([*shared[span + 1 :], 0], span + 1):
-                if later_depth < seen:
-                    keys = slice(starts[span], starts[span] + seen - depth)
-                    if first < starts[later]:
-                        blocks.append((slice(first, starts[later]), keys, False))
-                    first, seen = starts[later], later_depth
-                if seen <= depth:
-                    break
-        return blocks
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first slot that each path adds, and at the end the number of tokens."""
+        return np.array([0, *(path[-1] + 1 for path in self.paths)])
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        added = zip(self.paths, np.diff(self.starts), strict=True)
+        return np.concatenate([np.arange(len(path) - count, len(path)) for path, count in added])
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        ends = np.zeros(self.tokens, np.int64)
+        for path in self.paths:
+            ends[path] = path[-1] + 1
+        return ends
+
+    def before(self, slot: int) -> np.ndarray:
+        """The slots of the tokens that precede this one in its sequence."""
+        path = self.paths[np.searchsorted(self.starts, slot, side="right") - 1]
+        return path[: self.positions[slot]]
+
+    def once[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """A value that all layers need, such as a mask, made by the first one that asks."""
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
+
+    @property
+    def spans(self) -> Spans:
+        return self.once(Spans, self._spans)
+
+    def _spans(self) -> Spans:
+        key_starts = np.cumsum([0, *map(len, self.paths)])
+        shares = key_starts[-1] > self.tokens
+        return Spans(
+            send(self.starts, self.device, np.int32),
+            send(key_starts, self.device, np.int32),
+            send(np.concatenate(self.paths), self.device) if shares else None,
+            int(np.diff(self.starts).max()),
+            self.longest,
+        )
+
+
+class Current:
+    """Gives a model's modules the layout of the micro-batch that is passing through them.
+
+    Keyword arguments cannot: many layers do not hand them on.
+    """
+
+    layout: Layout
+    windows: list[int | None] | None = None  # for the self-check: one entry per attention call
 
 
 @dataclass(frozen=True)
@@ -70,7 +126,7 @@ def micro_batch(group: Group, limits: Limits, device: torch.device) -> MicroBatc
 
 def _packed(group: Group, limits: Limits, device: torch.device) -> MicroBatch:
     shared = shared_lengths(group) if limits.share_prefixes else [0] * len(group)
-    ids, positions, paths, slots_by_sequence = [], [], [], []
+    ids, paths, slots_by_sequence = [], [], []
     slots, size = np.zeros(0, np.int64), 0
     for sequence, common in zip(group, shared, strict=True):
         own = inputs_of(sequence)[common:]
@@ -79,22 +135,14 @@ def _packed(group: Group, limits: Limits, device: torch.device) -> MicroBatch:
         size += len(own)
         if len(own):
             ids.append(own)
-            positions.append(np.arange(common, len(slots)))
             paths.append(slots)
-    query_lengths, key_lengths = list(map(len, ids)), list(map(len, paths))
-    layout = Layout(
-        query_lengths,
-        key_lengths,
-        _send(np.cumsum([0, *query_lengths]), device).int(),
-        _send(np.cumsum([0, *key_lengths]), device).int(),
-        _send(np.concatenate(paths), device) if query_lengths != key_lengths else None,
-    )
-    packed_ids, packed_positions = (
-        _send(np.concatenate(x)[None], device) for x in (ids, positions)
-    )
-    return MicroBatch(
-        packed_ids, *_targets(group, slots_by_sequence, device), packed_positions, layout
-    )
+    predictors, labels = _targets(group, slots_by_sequence)
+    predicting = np.unique(predictors)
+    few = 0 < len(predicting) < 0.9 * size
+    layout = Layout(paths, device, send(predicting, device) if few else None)
+    parts = (np.concatenate(ids)[None], predictors, labels, layout.positions[None])
+    packed_ids, sent_predictors, sent_labels, positions = (send(x, device) for x in parts)
+    return MicroBatch(packed_ids, sent_predictors, sent_labels, positions, layout)
 
 
 def _padded(group: Group, device: torch.device) -> MicroBatch:
@@ -103,18 +151,18 @@ def _padded(group: Group, device: torch.device) -> MicroBatch:
     ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for row, inputs in zip(ids, rows, strict=True):
         row[: len(inputs)] = inputs
-    slots = list(np.arange(ids.size).reshape(ids.shape))
-    return MicroBatch(_send(ids, device), *_targets(group, slots, device))
+    predictors, labels = _targets(group, list(np.arange(ids.size).reshape(ids.shape)))
+    return MicroBatch(send(ids, device), send(predictors, device), send(labels, device))
 
 
-def _targets(group: Group, slots: list[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
+def _targets(group: Group, slots: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     places = [np.flatnonzero(sequence.targets) for sequence in group]
     predictors = [path[at - 1] for path, at in zip(slots, places, strict=True)]
     labels = [sequence.ids[at] for sequence, at in zip(group, places, strict=True)]
-    return _send(np.concatenate(predictors), device), _send(np.concatenate(labels), device)
+    return np.concatenate(predictors), np.concatenate(labels)
 
 
-def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(values.astype(np.int64))
+def send(values: np.ndarray, device: torch.device, dtype: type = np.int64) -> Tensor:
+    tensor = torch.from_numpy(values.astype(dtype))
     # A copy from pinned memory does not wait for the GPU.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,156 +1,225 @@
-"""Linear layers that share an input, with their adapters and what precedes them, in one function.
+"""Linear layers that share an input, with their adapters and what precedes them, as one product.
 
 The input is never saved. The backward pass makes it again from what the norm or gate needs anyway.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
-from peft.tuners.lora import LoraLayer
-from torch import Tensor
+from peft.tuners import lora
+from torch import Tensor, nn
 
 from launcher.train.layers import kernels
+from launcher.train.layers.int8 import Int8Linear, Int8Weight
 
 Grads = tuple[Tensor | None, ...]
 
 
 class Prelude(Protocol):
-    def forward(self, *inputs: Tensor) -> Tensor: ...
+    """What is applied to the input first."""
 
-    def backward(self, grad: Tensor, *inputs: Tensor) -> Grads:
-        """The forward result again, then the gradient of each input."""
+    @property
+    def trained(self) -> tuple[Tensor, ...]: ...
+
+    def forward(self, x: Tensor) -> Tensor: ...
+
+    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+        """The forward result again, then the gradients of `x` and of what is trained."""
 
 
-@dataclass(frozen=True)
-class Norm:
-    eps: float
-    offset: int
-    trained: bool
+class Unchanged:
+    trained: tuple[Tensor, ...] = ()
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        x, scale = inputs
-        return kernels.normalise(x, scale, self.eps, self.offset)
+    def forward(self, x: Tensor) -> Tensor:
+        return x
 
-    def backward(self, grad: Tensor, *inputs: Tensor) -> Grads:
-        x, scale = inputs
-        return kernels.normalise_backward(grad, x, scale, self.eps, self.offset, self.trained)
+    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+        return x, grad
 
 
 @dataclass(frozen=True)
 class Gate:
     gelu: bool
+    trained: tuple[Tensor, ...] = ()
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        gates, values = inputs
-        return kernels.gate(gates, values, self.gelu)
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.gate(x, self.gelu)
 
-    def backward(self, grad: Tensor, *inputs: Tensor) -> Grads:
-        gates, values = inputs
-        return kernels.gate_backward(grad, gates, values, self.gelu)
-
-
-class Unchanged:
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return inputs[0]
-
-    def backward(self, grad: Tensor, *inputs: Tensor) -> Grads:
-        return inputs[0], grad
+    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+        return kernels.gate_backward(grad, x, self.gelu)
 
 
-def project(prelude: Prelude, inputs: Sequence[Tensor], linears: Sequence[Any]) -> Sequence[Tensor]:
-    """The output of each linear layer, plain, 4-bit or adapted, on `prelude(*inputs)`."""
-    tensors: list[Tensor | None] = []
-    details = []
-    for linear in linears:
-        if isinstance(linear, LoraLayer):
-            base, scale = linear.base_layer, linear.scaling["default"]
-            low_rank = [linear.lora_A["default"].weight, linear.lora_B["default"].weight]
-        else:
-            base, scale, low_rank = linear, 0.0, [None, None]
-        tensors += [base.weight, base.bias, *low_rank]
-        details.append((scale, getattr(base.weight, "quant_state", None)))
-    return _Project.apply(prelude, details, *inputs, *tensors)
+class Norm:
+    """An RMS norm module's arithmetic. Some families store the scale less an `offset` of one."""
+
+    def __init__(self, module: Any, offset: int) -> None:
+        self.weight, self.offset = getattr(module, "weight", None), offset
+        self.eps = getattr(module, "variance_epsilon", None) or module.eps
+        wanted = self.weight is not None and self.weight.requires_grad
+        self.trained = (self.weight,) if wanted else ()
+        self.frozen_scale: Tensor | None = None
+
+    def _scale(self, x: Tensor) -> Tensor:
+        if self.trained:
+            return self.weight.float() + self.offset
+        if self.frozen_scale is None:
+            ones = torch.ones(x.shape[-1], device=x.device)
+            self.frozen_scale = ones if self.weight is None else self.weight + self.offset * ones
+        return self.frozen_scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.normalise(x, self._scale(x), self.eps)
+
+    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+        grads = kernels.normalise_backward(grad, x, self._scale(x), self.eps, bool(self.trained))
+        return grads[: 2 + len(self.trained)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """For a norm that no linear layer follows."""
+        return _Normalise.apply(self, x, *self.trained)
 
 
-def _dense(weight: Tensor, quantisation: Any, dtype: torch.dtype) -> Tensor:
-    if quantisation is None:
-        return weight
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, quantisation).to(dtype)
-
-
-def _by_layer(values: Sequence[Any], layers: int) -> tuple[Sequence[Any], list[Sequence[Any]]]:
-    """The prelude's inputs, and each layer's weight, bias, A and B."""
-    first = len(values) - 4 * layers
-    return values[:first], [values[at : at + 4] for at in range(first, len(values), 4)]
-
-
-def _joined(tensors: list[Tensor], dim: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
-
-
-class _Project(torch.autograd.Function):
+class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, prelude: Prelude, details: list[Any], *tensors: Any) -> Grads:
-        inputs, layers = _by_layer(tensors, len(details))
-        x = prelude.forward(*inputs)
-        downs = [down for _, _, down, _ in layers if down is not None]
-        down = low = None
-        if downs:  # one product serves all the adapters, which share a rank and a scale
-            down = _joined(downs, 0) * max(scale for scale, _ in details)
-            low = kernels.linear(x, down)
-            lows = iter(low.chunk(len(downs), 1))
-        outputs = []
-        for (weight, bias, _, up), (_, quantisation) in zip(layers, details, strict=True):
-            output = kernels.linear(x, _dense(weight, quantisation, x.dtype), bias)
-            outputs.append(output if up is None else output.addmm_(next(lows), up.t()))
-        ctx.prelude, ctx.details = prelude, details
-        ctx.save_for_backward(down, low, *tensors)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Grads:
-        down, low, *tensors = ctx.saved_tensors
-        inputs, layers = _by_layer(tensors, len(grads))
-        _, wanted = _by_layer(ctx.needs_input_grad, len(grads))
-        grad_x: Any = None
-        grad_lows = []
-        for grad, (weight, _, _, up), (_, quant) in zip(grads, layers, ctx.details, strict=True):
-            grad_x = kernels.add_product(grad_x, grad, _dense(weight, quant, grad.dtype))
-            if up is not None:
-                grad_lows.append(kernels.linear(grad, up.t()))
-        if grad_lows:
-            grad_low = _joined(grad_lows, 1)
-            grad_x.addmm_(grad_low, down)
-        x, *results = ctx.prelude.backward(grad_x, *inputs)
-        del grad_x
-
-        if grad_lows:
-            grad_down = (grad_low.t() @ x).mul_(max(scale for scale, _ in ctx.details))
-            parts = zip(grad_down.chunk(len(grad_lows)), low.chunk(len(grad_lows), 1), strict=True)
-        for grad, layer, (for_weight, for_bias, _, _) in zip(grads, layers, wanted, strict=True):
-            results.append(kernels.linear(grad.t(), x.t()) if for_weight else None)
-            results.append(grad.sum(0) if for_bias else None)
-            if layer[3] is None:
-                results += [None, None]
-            else:
-                own_grad_down, own_low = next(parts)
-                results += [own_grad_down, grad.t() @ own_low]
-        return None, None, *results
-
-
-class Normalise(torch.autograd.Function):
-    """A norm that no linear layer follows."""
-
-    @staticmethod
-    def forward(ctx: Any, norm: Norm, x: Tensor, scale: Tensor) -> Tensor:
+    def forward(ctx: Any, norm: Norm, x: Tensor, *_: Tensor) -> Tensor:
         ctx.norm = norm
-        ctx.save_for_backward(x, scale)
-        return norm.forward(x, scale)
+        ctx.save_for_backward(x)
+        return norm.forward(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
         return None, *ctx.norm.backward(grad.contiguous(), *ctx.saved_tensors)[1:]
+
+
+def base_of(linear: Any) -> Any:
+    return linear.base_layer if isinstance(linear, lora.LoraLayer) else linear
+
+
+def can_project(linear: Any) -> bool:
+    base = base_of(linear)
+    is_four_bit = hasattr(getattr(base, "weight", None), "quant_state")
+    return type(base) in (nn.Linear, Int8Linear) or is_four_bit
+
+
+def _joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _stacked(parameters: list[Tensor]) -> Tensor:
+    """Frozen weights as one matrix. The modules keep views of it, so nothing is held twice."""
+    whole = _joined([parameter.data for parameter in parameters])
+    for parameter, part in zip(parameters, whole.split(list(map(len, parameters))), strict=True):
+        parameter.data = part
+    return whole
+
+
+class Projection:
+    """The outputs of `linears`, side by side. They may be plain, int8 or 4-bit, and adapted."""
+
+    def __init__(self, *linears: Any, prelude: Prelude | None = None) -> None:
+        self.prelude = prelude or Unchanged()
+        self.bases = bases = [base_of(linear) for linear in linears]
+        self.widths = [base.out_features for base in bases]
+        self.biases = [base.bias for base in bases if base.bias is not None]
+        self.int8: Int8Weight | None = None
+        self.frozen: Tensor | None = None
+        self.trained: list[Tensor] = []
+        weights = [base.weight for base in bases]
+        if isinstance(bases[0], Int8Linear):
+            self.int8 = Int8Weight(_stacked(weights), _joined([base.scales for base in bases]))
+        elif weights[0].requires_grad:  # the engine owns their memory
+            self.trained = weights + self.biases
+        elif not hasattr(weights[0], "quant_state"):
+            self.frozen = _stacked(weights)
+
+        ends = zip(linears, accumulate(self.widths), self.widths, strict=True)
+        adapted = [(x, slice(end - width, end)) for x, end, width in ends if x is not base_of(x)]
+        self.columns = [columns for _, columns in adapted]
+        self.adapters = [x.lora_A["default"] for x, _ in adapted]
+        self.adapters += [x.lora_B["default"] for x, _ in adapted]
+        self.scale = adapted[0][0].scaling["default"] if adapted else 0.0  # the same for all
+
+    @staticmethod
+    def can_join(*linears: Any) -> bool:
+        kinds = {(type(base), base.bias is None) for base in map(base_of, linears)}
+        return all(map(can_project, linears)) and len(kinds) == 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrices = [adapter.weight for adapter in self.adapters]
+        return _Project.apply(self, x, *self.prelude.trained, *self.trained, *matrices)
+
+    def weight(self, like: Tensor) -> Tensor:
+        if self.frozen is not None:
+            return self.frozen
+        if self.trained:
+            return _joined(self.trained[: len(self.bases)])
+        from bitsandbytes.functional import dequantize_4bit
+
+        dtype = self.bases[0].weight.quant_state.dtype
+        whole = like.new_empty(sum(self.widths), self.bases[0].in_features, dtype=dtype)
+        for base, part in zip(self.bases, whole.split(self.widths), strict=True):
+            dequantize_4bit(base.weight.data, base.weight.quant_state, out=part)
+        return whole.to(like.dtype)
+
+    def joined_adapters(self, matrices: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """All A matrices as one, and all B matrices as one scaled block-diagonal matrix."""
+        downs, ups = list(matrices[: len(self.columns)]), matrices[len(self.columns) :]
+        if len(self.bases) == 1:
+            return downs[0], ups[0]
+        up = ups[0].new_zeros(sum(self.widths), len(ups) * len(downs[0]))
+        torch._foreach_copy_(self.blocks_of(up), ups)
+        return _joined(downs), up
+
+    def blocks_of(self, up: Tensor) -> list[Tensor]:
+        if len(self.bases) == 1:
+            return [up]
+        blocks = zip(up.chunk(len(self.columns), 1), self.columns, strict=True)
+        return [block[columns] for block, columns in blocks]
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layers: Projection, source: Tensor, *tensors: Tensor) -> Tensor:
+        x = layers.prelude.forward(source)
+        start = down = up = low = None
+        if layers.adapters:  # first, so that the main product adds to it without another pass
+            down, up = layers.joined_adapters(tensors[-len(layers.adapters) :])
+            low = kernels.linear(x, down).mul_(layers.scale)
+            start = kernels.linear(low, up)
+        if layers.int8:
+            output = layers.int8.forward(x, start)
+        else:
+            output = kernels.add_product(start, x, layers.weight(x).t())
+        ctx.layers = layers
+        ctx.save_for_backward(source, down, up, low)
+        return output.add_(_joined(layers.biases)) if layers.biases else output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Grads:
+        layers, (source, down, up, low) = ctx.layers, ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_x = grad_low = None
+        if layers.adapters:
+            grad_low = kernels.linear(grad, up.t()).mul_(layers.scale)
+        results: list[Tensor | None]
+        if ctx.needs_input_grad[1] or layers.prelude.trained:
+            if layers.int8:
+                grad_x = layers.int8.backward(grad)
+                grad_x = grad_x if grad_low is None else grad_x.addmm_(grad_low, down)
+            else:
+                grad_x = None if grad_low is None else kernels.linear(grad_low, down.t())
+                grad_x = kernels.add_product(grad_x, grad, layers.weight(grad))
+            x, *results = layers.prelude.backward(grad_x, source)
+            del grad_x
+        else:  # the first layer, above frozen embeddings
+            x, results = layers.prelude.forward(source), [None]
+
+        if layers.trained:
+            results += kernels.linear(grad.t(), x.t()).split(layers.widths)
+            results += grad.sum(0).split(layers.widths) if layers.biases else []
+        if grad_low is not None:
+            results += kernels.linear(grad_low.t(), x.t()).chunk(len(layers.columns))
+            results += layers.blocks_of(kernels.linear(grad.t(), low.t()))
+        return None, *results

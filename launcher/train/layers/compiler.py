@@ -1,0 +1,53 @@
+"""Compiling the small functions between matrix products, so that each is one pass over memory."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from launcher.report.terminal import console
+
+# One function serves norms of several widths, with and without a scale, and so on.
+MOST_VARIANTS = 64
+_enabled = False
+
+
+def use_compiler(enabled: bool) -> None:
+    """Without it, the functions run as written, so tests on a CPU cover the same logic."""
+    global _enabled
+    _enabled = enabled
+
+
+def fused[Function: Callable[..., Any]](function: Function) -> Function:
+    """Compile once for any number of tokens, which is the first size of each matrix argument."""
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        torch._dynamo.config.recompile_limit = MOST_VARIANTS
+        # It first meets the self-check's few tokens, and would shape its sums to suit those.
+        options = {"split_reductions": False, "cpp.dynamic_threads": True}
+        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    @wraps(function)
+    def dispatch(*arguments: Any) -> Any:
+        # The compiler would make a variant of its own for one token.
+        if not _enabled or len(arguments[0]) < 2:
+            return function(*arguments)
+        inputs = list(arguments)
+        for number, value in enumerate(arguments):
+            if isinstance(value, Tensor):
+                if not torch.is_grad_enabled():  # or wanting gradients would make a variant
+                    inputs[number] = value = value.detach()
+                if value.dim() > 1 and len(value) > 1:
+                    torch._dynamo.maybe_mark_dynamic(value, 0)  # documented, though named private
+        try:
+            return compiled()(*inputs)
+        except torch._dynamo.exc.ShortenTraceback as error:
+            # It needs a C++ compiler, and on a GPU a card that Triton supports.
+            console.print(f"Kernels are not compiled: {str(error).splitlines()[0]}")
+            use_compiler(False)
+            return function(*arguments)
+
+    return cast(Function, dispatch)

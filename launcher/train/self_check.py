@@ -1,0 +1,216 @@
+"""Before step 1, the fast path is compared with the model's own forward and backward pass."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.data import Sequence
+from launcher.errors import LaunchError
+from launcher.model.skeleton import decoder_of, layers_of
+from launcher.plan.job import Choices, Path
+from launcher.plan.path import compiles
+from launcher.plan.planner import Plan, replan
+from launcher.plan.split import Group, in_order
+from launcher.train.engine.ranks import Ranks
+from launcher.train.layers import kernels
+from launcher.train.layers.compiler import use_compiler
+from launcher.train.layers.int8 import Int8Linear
+from launcher.train.layers.packing import DoesNotPack, MicroBatch, micro_batch
+from launcher.train.objective import Objective
+
+Note = Callable[[str], None]
+NEXT_PATH: dict[Path, Path] = {"fused": "packed", "packed": "general"}
+# Relative differences in the hidden states and in a gradient that rounding alone can explain.
+TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.1, 0.3), "fp16": (0.05, 0.2), "int8": (0.3, 0.7)}
+# In 16 bits, rounding sends some tokens to another expert.
+LOOSER_FOR_EXPERTS = (0.3, 0.7)
+CHECKED_TOKENS = 16
+LARGEST_PROBE = 2**26  # elements
+
+
+def settle_path(
+    objective: Objective, plan: Plan, sample: Sequence, ranks: Ranks, note: Note
+) -> Plan:
+    """The plan on the fastest path that agrees with the model's own arithmetic."""
+    use_compiler(compiles(plan.job))
+    group = _short_examples(sample)
+    objective.eval()
+    while (path := plan.choices.path) != "general" or plan.choices.int8:
+        try:
+            _compare(objective, plan, group, ranks.device)
+            reason = None
+        except DoesNotPack as error:
+            reason = str(error)
+        if not ranks.any(reason is not None):
+            break
+        reason = reason or "a rank disagrees"
+        if path == "general":
+            raise LaunchError(
+                f"train.precision: int8 rounds this model too coarsely: {reason}. Use bf16."
+            )
+        plan = replan(plan.job, NEXT_PATH[path])
+        note(f"Using the {plan.choices.path} path for this model: {reason}.")
+    objective.train()
+    objective.follow(plan.choices)
+    return plan
+
+
+def _short_examples(sample: Sequence) -> Group:
+    """Three sequences of real tokens, two of which begin alike."""
+    ids = np.resize(sample.ids, 2 * CHECKED_TOKENS)
+    first, second = ids[:CHECKED_TOKENS], ids[CHECKED_TOKENS:]
+    branch = np.concatenate([first[: CHECKED_TOKENS // 2], second[: CHECKED_TOKENS // 4]])
+    return [all_targets(ids) for ids in (first, branch, np.concatenate([first[:1], second[3:]]))]
+
+
+def all_targets(ids: np.ndarray) -> Sequence:
+    return Sequence(ids, np.arange(len(ids)) > 0)
+
+
+def _compare(objective: Objective, plan: Plan, group: Group, device: torch.device) -> None:
+    fast = replace(plan.choices, recomputed_layers=0)
+    stock = replace(fast, path="general")
+    group = in_order(group, fast.limits)
+    batch, padded = (micro_batch(group, choices.limits, device) for choices in (fast, stock))
+    with _adapters_that_act(objective):
+        try:
+            objective.current.windows = []
+            results = _observe(objective, fast, batch)
+            if fast.path == "packed":
+                _check_window(objective, plan.job.workload.longest)
+                _check_isolation(objective, batch)
+        except (TypeError, AttributeError, KeyError, ValueError, IndexError) as error:
+            raise DoesNotPack(f"its forward takes no packed batch ({error})") from error
+        finally:
+            objective.current.windows = None
+        with _unrounded_inputs():
+            expected = _observe(objective, stock, padded)
+    if fast.path != "general":
+        _check_logits(objective, device)
+
+    tolerances = TOLERANCES["int8" if fast.int8 else fast.precision]
+    if plan.job.shape.experts and fast.precision != "fp32":
+        tolerances = LOOSER_FOR_EXPERTS
+    # Some gradients are zero but for rounding, as that of a key's bias is.
+    floor = 0.01 * max((float(x.norm()) for x in list(expected.values())[1:]), default=0)
+    for number, (name, truth) in enumerate(expected.items()):
+        size = max(float(truth.norm()), floor if number else 0, 1e-20)
+        gap = float((results[name] - truth).norm()) / size
+        if truth.isfinite().all() and not gap <= tolerances[number > 0]:
+            raise DoesNotPack(f"on the {fast.path} path, {name} is off by {gap:.1e}")
+
+
+@contextmanager
+def _adapters_that_act(objective: Objective) -> Iterator[None]:
+    """LoRA's B starts at zero, which would hide a wrong product with it and A's whole gradient."""
+    adapters = objective.adapters
+    if adapters is None or objective.choices.zero == 3:
+        yield
+        return
+    start = adapters.detach().clone()
+    random = torch.Generator(start.device).manual_seed(0)
+    for name, matrix in objective.bank.split(adapters.data).items():
+        if "lora_B" in name:
+            matrix.normal_(std=0.1 * matrix.shape[1] ** -0.5, generator=random)
+    try:
+        yield
+    finally:
+        adapters.data.copy_(start)
+
+
+@contextmanager
+def _unrounded_inputs() -> Iterator[None]:
+    Int8Linear.rounds_inputs = False
+    try:
+        yield
+    finally:
+        Int8Linear.rounds_inputs = True
+
+
+def _observe(objective: Objective, choices: Choices, batch: MicroBatch) -> dict[str, Tensor]:
+    """What the head reads for each target, and then gradients, in fp32."""
+    objective.follow(choices)
+    model, seen = objective.language_model, []
+    if choices.path == "general":
+        head = model.get_output_embeddings()
+        hook = head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    else:
+        hook = decoder_of(model).register_forward_hook(lambda *call: seen.append(call[2][0]))
+    # Under stage 3, a backward pass would have to go through the engine.
+    with hook, torch.set_grad_enabled(choices.zero < 3):
+        loss = objective(batch)
+    if not seen:
+        raise DoesNotPack("it does not call its head as a module")
+    found = {"the last hidden state": seen[0].detach().flatten(0, -2)[batch.predictors].float()}
+    return found | _gradients(objective, loss) if loss.requires_grad else found
+
+
+def _gradients(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
+    """By kind of matrix, so that a small one cannot hide behind the others."""
+    if objective.adapters is not None:
+        named = objective.bank.split(torch.autograd.grad(loss, objective.adapters)[0])
+    else:  # the first layer's gradient has passed through all the others
+        first = (layers_of(objective.language_model) or [objective])[0].named_parameters()
+        probes = {name: x for name, x in first if x.requires_grad and x.numel() <= LARGEST_PROBE}
+        grads = torch.autograd.grad(loss, list(probes.values()), materialize_grads=True)
+        named = dict(zip(probes, grads, strict=True))
+    kinds = defaultdict(list)
+    for name, grad in named.items():
+        kind = ".".join(name.removesuffix(".default.weight").split(".")[-2:])
+        kinds[f"the gradient of {kind}"].append(grad.flatten())
+    return {kind: torch.cat(grads).float() for kind, grads in kinds.items()}
+
+
+def _check_window(objective: Objective, longest: int) -> None:
+    """Short examples cannot show a window that the model applies only through its mask."""
+    kinds = getattr(objective.config, "layer_types", None)
+    slides = not kinds or "sliding_attention" in kinds
+    window = getattr(objective.config, "sliding_window", None) if slides else None
+    calls = objective.current.windows
+    if window and window < longest and calls and not any(calls):
+        raise DoesNotPack("its sliding window exists only as a mask")
+
+
+def _check_isolation(objective: Objective, batch: MicroBatch) -> None:
+    """The last sequence's gradient for any other token must be exactly zero, in any precision."""
+    assert batch.layout
+    if objective.choices.zero == 3:
+        return
+    embedded = []
+
+    def watch(_: object, __: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    own = torch.from_numpy(batch.layout.paths[-1])
+    last = replace(batch, predictors=batch.predictors[-2:], labels=batch.labels[-2:])
+    with objective.language_model.get_input_embeddings().register_forward_hook(watch):
+        loss = objective(last)
+    if embedded:
+        grad = torch.autograd.grad(loss, embedded[0])[0].flatten(0, -2).cpu()
+        if grad.index_fill(0, own, 0).nan_to_num().any():
+            raise DoesNotPack("one of its layers would let examples see each other")
+
+
+@torch.no_grad()
+def _check_logits(objective: Objective, device: torch.device) -> None:
+    """A cap barely changes ordinary logits, so the model's own code is given extreme ones."""
+    model, given, returned = objective.language_model, [], []
+
+    def extreme(_: object, __: object, logits: Tensor) -> Tensor:
+        given.append(torch.linspace(-300, 300, logits.shape[-1]).to(logits).expand_as(logits))
+        return given[-1].clone()
+
+    with (
+        model.get_output_embeddings().register_forward_hook(extreme),
+        model.register_forward_hook(lambda *call: returned.append(call[2].logits.float())),
+    ):
+        objective(micro_batch([], objective.choices.limits, device))
+    ours = kernels.final_logits(given[0], *objective.logit_rule)
+    if ours.shape != returned[0].shape or not torch.allclose(ours, returned[0], 0.02, 1e-3):
+        raise DoesNotPack("it changes its logits in a way that the chunked head does not know")
