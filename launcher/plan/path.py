@@ -72,6 +72,8 @@ def _check_int8(job: Job) -> None:
     if job.recipe.method != "lora":
         cause = f"int8 holds frozen weights in 8 bits, and the method is {job.recipe.method}"
         raise LaunchError(f"train.precision: {cause}. Set method=lora, or train.precision=auto.")
+    if job.shape.quantization == "bnb4":
+        raise LaunchError("train.precision: this model's weights are in 4 bits. Set it to auto.")
     if job.recipe.run.zero == 3:
         raise LaunchError("train.precision: stage 3 cannot shard int8 weights. Set run.zero=2.")
     if not job.hardware.fast_bf16:

@@ -8,7 +8,7 @@ import transformers
 
 from launcher.model.loader import attention_options, load_model, open_folder, refuse_missing
 from launcher.model.skeleton import auto_class, drop_towers
-from launcher.model.targets import nf4_weights
+from launcher.model.targets import nf4_weights, quantizable_linears
 from launcher.model.weights import DTYPES
 from launcher.plan.planner import Plan
 from launcher.plan.weights import keeps_4bit
@@ -16,6 +16,7 @@ from launcher.preflight import rows_to_train
 from launcher.train.adapters import add_adapters
 from launcher.train.engine.sharding import gathered, sharded_loading
 from launcher.train.layers.experts import use_grouped_experts
+from launcher.train.layers.int8 import Int8Linear
 from launcher.train.objective import Objective
 
 
@@ -26,6 +27,7 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
     if plan.choices.zero == 3:
         model = _load_sharded(base, plan, dtype)
     else:
+        in_8_bits = quantizable_linears(shape.model) if plan.choices.int8 else {}
         model = load_model(
             base,
             dtype,
@@ -33,6 +35,7 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
             trust_remote_code=recipe.trust_remote_code,
             keep_4bit=keeps_4bit(recipe),
             nf4=nf4_weights(shape) if recipe.method == "qlora" else None,
+            convert=dict.fromkeys(in_8_bits, Int8Linear),
         )
     if recipe.method != "full":
         torch.manual_seed(recipe.train.seed)

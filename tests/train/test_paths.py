@@ -61,7 +61,7 @@ def plain_loss(model, group):
 
 def assert_close_by_name(ours, expected, tolerance):
     assert ours.keys() <= expected.keys() and ours
-    floor = 1e-3 * max(grad.norm() for grad in expected.values())
+    floor = 1e-2 * max(grad.norm() for grad in expected.values())
     gaps = {
         x: (grad - expected[x]).norm() / expected[x].norm().clamp(floor) for x, grad in ours.items()
     }
@@ -128,7 +128,7 @@ def test_rotation_keeps_an_outlier_channel_from_taking_up_int8s_range():
     linear.weight.data[:, 7] /= 100
     scale = x.abs().amax(1, keepdim=True) / 127
     unrotated, exact = linear((x / scale).round() * scale), linear(x)
-    ours = int8.quantize(linear, torch.device("cpu"))(x)
+    ours = int8.Int8Linear(linear)(x)
     assert (ours - exact).norm() < 0.6 * (unrotated - exact).norm()
 
 

@@ -48,11 +48,13 @@ def linear_forwards(model: Any, dtype: torch.dtype, taken: Forwards) -> Forwards
     inside = {inner for block in taken for inner in block.modules()}
     forwards: Forwards = {}
     for module in (inner for layer in layers_of(model) for inner in layer.modules()):
+        base = base_of(module)
         if module not in inside and can_project(module):
-            inside.update(module.modules())
-            weight = base_of(module).weight
+            weight = base.weight
             if weight.dtype == dtype or not weight.is_floating_point():
                 forwards[module] = partial(_on_any_shape, Projection(module))
+        if base is not module:  # an adapter's own matrices, and the layer under it
+            inside.update(module.children(), module.lora_A.values(), module.lora_B.values())
     return forwards
 
 

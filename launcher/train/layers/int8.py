@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from launcher.model.shape import linear_size
 from launcher.train.layers import kernels
 from launcher.train.layers.compiler import fused
 
 BLOCK = 64
-FEWEST_GPU_ROWS = 17  # cuBLAS's int8 product takes no fewer
+FEWEST_GPU_ROWS = 17  # cuBLAS's int8 product takes no fewer, and other sizes in eights
 
 
 @cache
@@ -59,8 +60,11 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return torch._int_mm(left, right)  # torch's only int8 product, which torchao also calls
     # cuBLAS is fast only where both operands are contiguous along the summed side.
     right = right if right.stride(0) == 1 else _transposed(right).t()
-    if len(left) < FEWEST_GPU_ROWS:
-        return torch._int_mm(F.pad(left, (0, 0, 0, FEWEST_GPU_ROWS)), right)[: len(left)]
+    (rows, inner), columns = left.shape, right.shape[1]
+    if rows < FEWEST_GPU_ROWS or inner % 8 or columns % 8:
+        left = F.pad(left, (0, -inner % 8, 0, FEWEST_GPU_ROWS))
+        right = F.pad(right.t(), (0, -inner % 8, 0, -columns % 8)).t()
+        return torch._int_mm(left, right)[:rows, :columns].contiguous()
     return torch._int_mm(left, right)
 
 
@@ -93,13 +97,15 @@ class Int8Linear(nn.Linear):
 
     rounds_inputs = True  # the self-check turns this off for its reference
 
-    def __init__(self, original: nn.Linear, device: torch.device) -> None:
-        super().__init__(original.in_features, original.out_features, bias=False, device="meta")
-        values, scales = _rounded(_rotated(original.weight.to(device).float(), divided=True), None)
+    def __init__(self, original: Any) -> None:
+        super().__init__(*linear_size(original), bias=False, device="meta")
+        weight = (
+            original.weight.data if isinstance(original, nn.Linear) else original.weight.data.t()
+        )
+        values, scales = _rounded(_rotated(weight.float(), divided=True), None)
         self.weight = nn.Parameter(values, requires_grad=False)
         self.scales = scales.flatten()  # not a buffer, which a cast of the model would round
-        if original.bias is not None:
-            self.bias = nn.Parameter(original.bias.to(device), requires_grad=False)
+        self.bias = original.bias
 
     def forward(self, x: Tensor) -> Tensor:
         weight = Int8Weight(self.weight, self.scales)
@@ -118,9 +124,3 @@ class _Int8Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.weight.backward(grad), None
-
-
-@torch.no_grad()
-def quantize(linear: nn.Linear, device: torch.device) -> Int8Linear:
-    """Both sizes must be multiples of 8."""
-    return Int8Linear(linear, device)

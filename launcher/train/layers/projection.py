@@ -157,6 +157,9 @@ class Projection:
             return _joined(self.trained[: len(self.bases)])
         from bitsandbytes.functional import dequantize_4bit
 
+        if like.is_cpu:  # where bitsandbytes cannot write into a given tensor
+            parts = [dequantize_4bit(x.weight.data, x.weight.quant_state) for x in self.bases]
+            return _joined(parts).to(like.dtype)
         dtype = self.bases[0].weight.quant_state.dtype
         whole = like.new_empty(sum(self.widths), self.bases[0].in_features, dtype=dtype)
         for base, part in zip(self.bases, whole.split(self.widths), strict=True):
