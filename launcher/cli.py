@@ -1,6 +1,5 @@
 """The `launch` command: its subcommands, and the one place where a user's mistake is shown."""
 
-import re
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,8 +11,7 @@ from typer.core import TyperGroup
 from launcher.commands import colossal, export, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
 from launcher.imports import keep_imports_offline
-
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from launcher.report.escapes import printable
 
 
 class RunByDefault(TyperGroup):
@@ -70,15 +68,10 @@ app.command(
 )(colossal.train_sft)
 
 
-def _spelt_out(character: re.Match[str]) -> str:
-    return ascii(character[0])[1:-1]
-
-
 def main(arguments: list[str] | None = None) -> None:
     keep_imports_offline()
     try:
         app(arguments, prog_name="launch")
     except LaunchError as error:
-        # Messages quote file names and data, which must not be able to drive the terminal.
-        print(f"error: {UNPRINTABLE.sub(_spelt_out, str(error))}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
