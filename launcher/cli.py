@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from launcher.commands import colossal, export, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
-from launcher.imports import keep_imports_offline
+from launcher.imports import hide_tritons_leak_report, keep_imports_offline
 from launcher.report.escapes import printable
 
 
@@ -69,6 +69,7 @@ app.command(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    hide_tritons_leak_report()
     keep_imports_offline()
     try:
         app(arguments, prog_name="launch")

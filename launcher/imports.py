@@ -1,5 +1,6 @@
-"""Other libraries: asking for the optional ones, and keeping their imports off the network."""
+"""Other libraries: asking for the optional ones, and keeping them offline and quiet."""
 
+import atexit
 import logging
 import os
 import sys
@@ -19,3 +20,16 @@ def keep_imports_offline() -> None:
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # the import then fails
     os.environ["USE_HUB_KERNELS"] = "0"  # transformers would miss the package
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
+def hide_tritons_leak_report() -> None:
+    """On Python 3.15, triton prints "nanobind: leaked ..." at exit, and has no setting to stop it.
+
+    That comes after all exit handlers. Those run in reverse order, so call this first.
+    """
+    atexit.register(_discard_stderr)
+
+
+def _discard_stderr() -> None:
+    if "triton" in sys.modules:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

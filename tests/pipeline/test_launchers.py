@@ -31,7 +31,7 @@ def test_the_planned_command_trains_under_plain_torchrun(
     plan = json.loads(capsys.readouterr().out)
     assert plan["ranks"] == 2
     assert not (project / "run").exists()
-    Launch(project, command=shlex.split(plan["command"])).ends_with(0)
+    assert "nanobind" not in Launch(project, command=shlex.split(plan["command"])).ends_with(0)
     assert_as_unbroken(project / "run")
 
 

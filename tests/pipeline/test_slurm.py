@@ -197,6 +197,7 @@ def test_each_allocated_gpu_gets_exactly_one_worker(cluster, tmp_path, start, gp
 
 
 def test_srun_with_a_task_for_each_gpu_trains(cluster, project, assert_as_unbroken):
-    cluster.launch(project, "recipe.yaml", before=["srun", "--ntasks=2", "--gpus-per-task=1"])
+    srun = ["srun", "--ntasks=2", "--gpus-per-task=1"]
+    assert "nanobind" not in cluster.launch(project, "recipe.yaml", before=srun)
     assert json.loads((project / "run/plan.json").read_text())["ranks"] == 2
     assert_as_unbroken(project / "run")
