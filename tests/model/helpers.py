@@ -40,7 +40,7 @@ def assert_matches_stock(recipe, base=None, tolerance=1e-4):
     else:
         ours = PeftModel.from_pretrained(base(), final)
         config = PeftConfig.from_pretrained(final)
-        config.inference_mode = False
+        config.inference_mode, config.base_model_name_or_path = False, None
         torch.manual_seed(recipe.train.seed)
         model = get_peft_model(model, config)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
