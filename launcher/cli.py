@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from launcher.commands import colossal, export, init, preflight, preview, run
+from launcher.commands import colossal, export, inference, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
 from launcher.imports import hide_tritons_leak_report, keep_imports_offline
 from launcher.report.escapes import printable
@@ -56,11 +56,12 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, init.init, preflight.check, preflight.repair, preview.preview),
-    *(run.plan, run.status, export.chat, export.export),
+    *(run.plan, run.status, inference.chat, inference.generate, export.export),
 ):
     # `--train.epochs 2` goes on to the recipe's loader, which says how to write an override.
     lenient = command in (run.run, run.plan)
     app.command(context_settings={"ignore_unknown_options": lenient})(command)
+app.command("eval")(inference.evaluate)
 app.command(
     hidden=True,
     add_help_option=False,

@@ -1,4 +1,4 @@
-"""`launch export` and `launch chat`."""
+"""`launch export`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +9,7 @@ import typer
 Run = Annotated[
     str,
     typer.Argument(
-        metavar="RUN", help="A run, a checkpoint, an adapter, a model folder or Hub id."
+        metavar="RUN", help="A run, RUN/best, a checkpoint, an adapter, a model folder or Hub id."
     ),
 ]
 Trust = Annotated[
@@ -18,6 +18,7 @@ Trust = Annotated[
 
 
 class Format(StrEnum):
+    adapter = "adapter"
     merged = "merged"
     gguf = "gguf"
     megatron = "megatron"
@@ -40,9 +41,9 @@ def export(
     ] = 1,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Write a merged model, a GGUF file or Megatron's tokenizer files, and read them back."""
+    """Write a portable adapter, a merged model, a GGUF file or Megatron's tokenizer files."""
     from launcher.export.formats import export_model
-    from launcher.report.terminal import console
+    from launcher.report.terminal import console, printable
 
     exported = export_model(
         run,
@@ -56,25 +57,4 @@ def export(
         console.print(f"note: {note}")
     console.print(f"Wrote {' and '.join(map(str, exported.paths))}: {exported.proof}.")
     if exported.usage:
-        print(exported.usage)
-
-
-def chat(
-    run: Run,
-    prompt: Annotated[str | None, typer.Option(help="Answer this and leave.")] = None,
-    system: Annotated[
-        str | None, typer.Option(help="A system prompt (default: the recipe's data.system).")
-    ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[
-        float, typer.Option(min=0, max=10, help="0 always takes the likeliest token.")
-    ] = 0,
-    trust_remote_code: Trust = False,
-) -> None:
-    """Talk to a model through the template that it was trained with."""
-    from launcher.inference.result import open_result
-
-    with open_result(run, for_chat=True, trust_remote_code=trust_remote_code) as result:
-        from launcher.inference import chat as talking  # after the checks, since it imports torch
-
-        talking.chat(result, prompt, system, talking.Sampling(max_tokens, temperature))
+        print(printable(exported.usage))

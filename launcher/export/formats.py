@@ -5,7 +5,7 @@ from pathlib import Path
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, free_folder, free_gguf_paths
 from launcher.imports import require
-from launcher.inference.result import open_result, read_tokenizer
+from launcher.inference.result import open_result
 
 DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("fp16", "bf16", "q8_0", "fp32")}
 SPELLINGS = {
@@ -29,7 +29,13 @@ def export_model(
         if kind == "megatron":
             from launcher.export.megatron import export_megatron
 
-            return export_megatron(read_tokenizer(name), free_folder(out), tensor_parallel)
+            return export_megatron(name, free_folder(out), tensor_parallel)
+        if kind == "adapter":
+            folder = free_folder(out)
+            with open_result(name, near=folder, trust_remote_code=trust_remote_code) as result:
+                from launcher.export.adapter import export_adapter
+
+                return export_adapter(result, folder)
         if kind == "merged":
             folder = free_folder(out)
             with open_result(name, near=folder, trust_remote_code=trust_remote_code) as result:
@@ -45,7 +51,7 @@ def export_model(
     except OSError as error:
         raise LaunchError(
             f"{error.filename or out}: {error.strerror or error}. Nothing was exported. "
-            "Mend that, or choose another --out."
+            "Fix that, or choose another --out."
         ) from error
 
 
@@ -53,7 +59,7 @@ def _checked_dtype(kind: str, typed: str | None) -> str | None:
     if typed is None:
         return None
     if kind not in DTYPES:
-        raise LaunchError(f"--dtype: --format {kind} writes no weights. Leave the option out.")
+        raise LaunchError(f"--dtype: --format {kind} converts no weights. Leave the option out.")
     dtype = SPELLINGS.get(typed.lower(), typed.lower())
     if dtype not in DTYPES[kind]:
         choices = ", ".join(DTYPES[kind]).replace("fp", "f")

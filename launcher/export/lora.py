@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from launcher.model.weights import LazyTensor
+from launcher.model import adapter as adapters
+from launcher.model.weights import LazyTensor, open_tensors
 
 # An adapter that sets any other option is left to PEFT, so a new option cannot be merged wrongly.
 PLAIN_OPTIONS = {
@@ -108,6 +110,12 @@ class Lora:
         matches = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", key))
         alpha = next(matches, self.options["lora_alpha"])
         return alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
+
+
+def read_lora(folder: Path) -> Lora:
+    tensors = open_tensors(folder, adapters.weights_entry(folder))
+    named = {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
+    return Lora(adapters.read_options(folder), named)
 
 
 def _set_rows(rows: list[int], values: LazyTensor, weight: Tensor) -> Tensor:

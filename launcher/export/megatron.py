@@ -6,14 +6,18 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
+from launcher import preflight
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, new_folder
 from launcher.export.rules import Rules
-from launcher.inference.result import FoundTokenizer
+from launcher.inference.result import read_json, trained_folder
+from launcher.model import adapter as adapters
+from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import merges_file
 from launcher.tokenizer.spm import PROTO
 
@@ -30,17 +34,18 @@ class Kind:
     reader: Callable[[Path], tuple[Encoder, int, int | None]]  # also the size and the end id
 
 
-def export_megatron(source: FoundTokenizer, out: Path, tensor_parallel: int) -> Exported:
-    tokenizer, rows = source.tokenizer, source.rows
+def export_megatron(name: str, out: Path, tensor_parallel: int) -> Exported:
+    tokenizer, config, is_converted = _read_tokenizer(name)
+    rows = config.get("text_config", config).get("vocab_size")
     rules = Rules(tokenizer)
-    expected = _expected(rules, source.is_converted)
+    expected = _expected(rules, is_converted)
     size, notes = max(rules.tokens) + 1, []
     with new_folder(out) as draft:
         for kind in KINDS:
             if (files := kind.files(rules)) is None:
                 continue
-            for name, content in files.items():
-                (draft / name).write_bytes(content)
+            for file, content in files.items():
+                (draft / file).write_bytes(content)
             encode, found_size, end_id = kind.reader(draft)
             wrong = [text for text, ids in expected.items() if encode(text) != ids]
             if wrong:
@@ -49,8 +54,8 @@ def export_megatron(source: FoundTokenizer, out: Path, tensor_parallel: int) -> 
                 notes.append(f"{kind.name} would have another vocabulary size or end token.")
             else:
                 break
-            for name in files:
-                (draft / name).unlink()
+            for file in files:
+                (draft / file).unlink()
         else:
             raise LaunchError(f"No Megatron tokenizer keeps these ids. {' '.join(notes)}")
 
@@ -67,6 +72,22 @@ def export_megatron(source: FoundTokenizer, out: Path, tensor_parallel: int) -> 
     usage = shlex.join(word for pair in flags.items() for word in pair)
     usage += f"\npadded vocabulary size: {padded} ({size} tokens)"
     return Exported([out], f"{len(expected)} test texts keep their ids", notes, usage)
+
+
+def _read_tokenizer(name: str) -> tuple[Tokenizer, dict[str, Any], bool]:
+    """The tokenizer, the model's config if there is one, and whether tokenizer.json is new.
+
+    `name` may also be a folder with no model, or one vocabulary file.
+    """
+    run, folder = trained_folder(name)
+    if run:
+        return Tokenizer.load(folder), read_json(run.base / "config.json"), False
+    found = preflight.tokenizer_files(name)
+    is_converted = "tokenizer.json" not in found
+    if not folder.is_file() and ("config.json" in found or adapters.CONFIG in found):
+        diagnosis = preflight.inspect(name, download_weights=False)
+        return diagnosis.tokenizer, diagnosis.config, is_converted
+    return preflight.inspect_tokenizer(name), {}, is_converted
 
 
 def _expected(rules: Rules, is_converted: bool) -> dict[str, list[int]]:

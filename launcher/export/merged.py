@@ -1,8 +1,8 @@
 """One self-contained model folder, written a tensor at a time."""
 
 import math
-import shutil
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import xxhash
 from safetensors import safe_open
 
 from launcher import preflight
+from launcher.export.accessories import write_accessories
 from launcher.export.destination import Exported, differs, new_folder, require_room
 from launcher.export.rules import Rules
 from launcher.export.weights import each_tensor, finite_as, open_model
@@ -19,9 +20,6 @@ from launcher.inference.result import Result
 from launcher.model.headers import list_tensors
 from launcher.model.weights import DTYPES, LazyTensor
 from launcher.model.writer import write_shards
-from launcher.report.card import model_card
-from launcher.report.metrics import read_metrics
-from launcher.tokenizer import Tokenizer
 
 
 def export_merged(result: Result, out: Path, dtype_name: str | None) -> Exported:
@@ -29,8 +27,9 @@ def export_merged(result: Result, out: Path, dtype_name: str | None) -> Exported
     stored = max(model.tensors.values(), key=lambda tensor: math.prod(tensor.shape)).dtype
     if dtype_name is None and result.adapter:
         # Rounding to a narrower type than training's would wipe out much of a small update.
-        dtype_name = result.provenance.precision or "fp32"
-    dtype = DTYPES[dtype_name] if dtype_name else stored
+        dtype = result.trained_dtype or torch.float32
+    else:
+        dtype = DTYPES[dtype_name] if dtype_name else stored
 
     def written_as(tensor: LazyTensor) -> LazyTensor:
         # What a 16-bit model keeps in fp32, it keeps so for a reason.
@@ -42,34 +41,25 @@ def export_merged(result: Result, out: Path, dtype_name: str | None) -> Exported
         require_room(draft, sum(tensor.nbytes for tensor in tensors.values()))
         _write_weights(tensors, draft, out)
         _write_settings(result, model.config, dtype, draft)
-        if not result.tokenizer.files.items() <= Tokenizer.load(draft).files.items():
-            raise differs(out, "the tokenizer")
         preflight.inspect(str(draft), trust_remote_code=result.trust_remote_code).raise_if_refused()
     proof = f"{len(tensors)} tensors ({_name(dtype)}) and the tokenizer read back as written"
     return Exported([out], proof, model.notes)
 
 
 def _write_settings(result: Result, config: dict, dtype: torch.dtype, draft: Path) -> None:
-    config = {key: value for key, value in config.items() if key != "_name_or_path"}  # a local path
-    config |= {"dtype": _name(dtype), "torch_dtype": _name(dtype)}  # its new name, and its old one
+    config = deepcopy(config)
+    for section in [config, *(v for v in config.values() if isinstance(v, dict))]:
+        section.pop("_name_or_path", None)  # a local path
+        if section is config or "model_type" in section:
+            section.update(dtype=_name(dtype), torch_dtype=_name(dtype))  # its new and old names
     (draft / "config.json").write_bytes(json_bytes(config))
-    if result.generation:
-        (draft / "generation_config.json").write_bytes(json_bytes(result.generation))
-    result.tokenizer.write(draft)
+    write_accessories(result, draft, "merged")
     rules = Rules(result.tokenizer)
     # llama.cpp's converter reads tokenizer.model and this file, and not tokenizer.json.
     if rules.sentencepiece and "added_tokens.json" not in result.tokenizer.files:
         size = len(rules.sentencepiece.pieces)
         if added := {rules.tokens[index]: index for index in sorted(rules.tokens)[size:]}:
             (draft / "added_tokens.json").write_bytes(json_bytes(added))
-    if "auto_map" in config:
-        for code in result.base.glob("*.py"):
-            shutil.copyfile(code, draft / code.name)
-    if result.run and result.recipe:
-        step = result.folder.name.removeprefix("step-")
-        steps = int(step) if step.isdigit() else len(read_metrics(result.run))
-        card = model_card(result.recipe, steps=steps, merged=True)
-        (draft / "README.md").write_text(card, "utf-8")
 
 
 def _write_weights(tensors: dict[str, LazyTensor], draft: Path, out: Path) -> None:

@@ -13,19 +13,12 @@ import torch
 from rich.progress import track
 
 from launcher.errors import LaunchError
-from launcher.export.lora import PREFIX, TOKEN_ROWS, Edit, Lora, Misfit
-from launcher.inference.loading import (
-    adapter_key_mapping,
-    load_model,
-    merge_adapter,
-    quantized_weights,
-    skeleton_of,
-    through_nf4,
-)
+from launcher.export.lora import TOKEN_ROWS, Edit, Lora, Misfit, read_lora
 from launcher.inference.result import Result, read_json
-from launcher.model import adapter as adapters
+from launcher.model.published import without_quantization
+from launcher.model.quantized import dequantized, through_nf4
 from launcher.model.traits import traits_of
-from launcher.model.weights import DTYPES, LazyTensor, open_tensors
+from launcher.model.weights import LazyTensor, open_tensors
 from launcher.report.terminal import console
 
 HEAD = "lm_head.weight"
@@ -39,13 +32,12 @@ class Model:
     notes: list[str]
 
 
+def base_tensors(result: Result) -> Tensors:
+    return dequantized(result.config, open_tensors(result.base))
+
+
 def open_model(result: Result) -> Model:
-    if result.config.get("quantization_config"):
-        raise LaunchError(
-            "config.json: the model is stored quantized (`quantization_config`), so it can be "
-            "neither merged nor converted. Export from its unquantized weights."
-        )
-    config, stored = result.config, open_tensors(result.base)
+    config, stored = without_quantization(result.config), base_tensors(result)
     if result.adapter is None:
         return Model(config, stored, [])
     lora = read_lora(result.adapter)
@@ -57,12 +49,6 @@ def open_model(result: Result) -> Model:
     folder = _merge_with_peft(result)
     note = "PEFT merged this adapter with the whole model in memory: it is not a plain LoRA."
     return Model(read_json(folder / "config.json"), open_tensors(folder), [note])
-
-
-def read_lora(folder: Path) -> Lora:
-    tensors = open_tensors(folder, adapters.weights_entry(folder))
-    named = {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
-    return Lora(adapters.read_options(folder), named)
 
 
 def each_tensor(tensors: Mapping[str, LazyTensor]) -> Iterable[tuple[str, LazyTensor]]:
@@ -102,9 +88,11 @@ def _merge_by_name(result: Result, lora: Lora, stored: Tensors) -> Tensors | Non
 
 def _merge_converted(result: Result, lora: Lora, stored: Tensors) -> Tensors | None:
     """Merge into the parameters that transformers would load, and convert those back."""
+    from launcher.inference.loading import adapter_key_mapping
     from launcher.model.conversion import Conversion
+    from launcher.model.targets import nf4_weights
 
-    model = skeleton_of(result)
+    model = result.shape.model
     conversion = Conversion(model, stored)
     parameters = conversion.parameters
     for pattern, replacement in adapter_key_mapping(model).items():
@@ -123,8 +111,8 @@ def _merge_converted(result: Result, lora: Lora, stored: Tensors) -> Tensors | N
             edits |= {name: edits[first]} if first in edits else {}
 
     steps: dict[str, list[Edit]] = {}
-    for name, transposed in quantized_weights(model).items() if result.is_qlora else ():
-        steps[name] = [partial(through_nf4, DTYPES[result.provenance.precision], transposed)]
+    for name, transposed in nf4_weights(result.shape).items() if result.is_qlora else ():
+        steps[name] = [partial(through_nf4, result.trained_dtype, transposed)]
     for name, edit in edits.items():
         steps.setdefault(name, []).append(edit)
     if not steps.keys() <= parameters.keys():
@@ -144,7 +132,9 @@ def _edited(base: LazyTensor, edits: list[Edit]) -> LazyTensor:
 
 def _merge_with_peft(result: Result) -> Path:
     """Have PEFT merge the adapter in fp32, compare the logits, and save into the scratch folder."""
-    model = load_model(result, torch.float32, "cpu").eval()
+    from launcher.inference.loading import load_whole, merge_adapter
+
+    model = load_whole(result, torch.float32, "cpu").eval()
     ids = torch.tensor([result.tokenizer.backend.encode("A short text, 123.").ids])
     with torch.no_grad():
         expected = model(input_ids=ids).logits

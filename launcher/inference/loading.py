@@ -5,51 +5,135 @@ always put on that copy, never on the original weights.
 """
 
 import re
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 
 from launcher.errors import LaunchError
-from launcher.imports import require
 from launcher.inference.result import Result
 from launcher.model import adapter as adapters
-from launcher.model.config import read_config
+from launcher.model import loader, quantized, skeleton
 from launcher.model.headers import list_tensors
-from launcher.model.skeleton import auto_class, decoder_of, meta_model
-from launcher.model.weights import DTYPES, four_bit
+from launcher.model.published import format_of, why_untrainable
+from launcher.model.targets import nf4_weights
+
+USABLE_MEMORY = 0.8  # the share of the free memory that weights may take
 
 
-def skeleton_of(result: Result) -> Any:
-    return meta_model(_config_of(result), result.trust_remote_code)
+def load_for_inference(result: Result) -> Any:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    room, parameters = USABLE_MEMORY * free_memory(device), result.shape.parameters
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = result.trained_dtype or (torch.bfloat16 if has_bf16 else torch.float16)
+    else:  # most CPUs are slower in bf16, so it is only for a model that does not fit otherwise
+        dtype = torch.float32 if 4 * parameters < room else torch.bfloat16
+    has_4bit = result.is_qlora or format_of(result.config) in ("mxfp4", "bnb4")
+    in_4bit = has_4bit and (device.type == "cuda" or dtype != torch.float32)
+    needs_more_gpus = device.type == "cuda" and not has_4bit and dtype.itemsize * parameters > room
+    if why_untrainable(result.config) or needs_more_gpus:
+        model = load_whole(result, dtype, "auto")
+    else:
+        model = _load_text_model(result, dtype, device, in_4bit)
+    inner = getattr(model, "get_base_model", lambda: model)()
+    size = result.tokenizer.backend.get_vocab_size()
+    if len(inner.get_input_embeddings().weight) < size:  # the base of an adapter with new tokens
+        inner.resize_token_embeddings(size)
+    # The folder's penalties and sampling would fill in for whatever is not passed to generate().
+    inner.generation_config = transformers.GenerationConfig()
+    return model.eval()
 
 
-def load_model(result: Result, dtype: torch.dtype, device: str, *, in_4bit: bool = False) -> Any:
-    """The base with its adapter on. Without `in_4bit`, 4-bit weights are held dequantized."""
+def load_whole(result: Result, dtype: torch.dtype, device_map: str) -> Any:
+    """Through `from_pretrained`, which keeps the towers, and can spread a model over devices."""
     transformers.logging.disable_progress_bar()
-    config = _config_of(result)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
-    if result.is_qlora and in_4bit:
-        options["quantization_config"] = four_bit(dtype)
-    model = auto_class(config).from_pretrained(
-        result.base, trust_remote_code=result.trust_remote_code, **options
+    config, trust = result.shape.model.config, result.trust_remote_code
+    options = {"dtype": dtype, "device_map": device_map, **loader.attention_options(config)}
+    if format_of(result.config):
+        config, stored = loader.open_folder(result.base, trust)
+        tensors = {name: tensor.load().to(dtype) for name, tensor in stored.items()}
+        model_class = type(result.shape.model)
+        model = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
+    else:
+        auto_class = skeleton.auto_class(config)
+        model = auto_class.from_pretrained(result.base, trust_remote_code=trust, **options)
+    _round_in_place(model, result)
+    return _with_adapter(model, result, dropped=[])
+
+
+def _load_text_model(
+    result: Result, dtype: torch.dtype, device: torch.device, in_4bit: bool
+) -> Any:
+    model = loader.load_model(
+        result.base,
+        dtype,
+        device,
+        trust_remote_code=result.trust_remote_code,
+        keep_4bit=in_4bit,
+        nf4=nf4_weights(result.shape) if result.is_qlora and in_4bit else None,
     )
-    if result.is_qlora and not in_4bit:
-        for name, transposed in quantized_weights(model).items():
-            weight = model.get_parameter(name).data
-            weight.copy_(through_nf4(DTYPES[result.provenance.precision], transposed, weight))
-    return _with_adapter(model, result.adapter) if result.adapter else model
+    if not in_4bit:
+        _round_in_place(model, result)
+    model = _with_adapter(model, result, dropped=skeleton.towers_of(result.shape.model))
+    # Merging saves every step the adapter's products, but 16 bits would round small updates away.
+    if result.adapter and result.provenance.method and dtype == torch.float32 and not in_4bit:
+        return merge_adapter(model, result)
+    if result.shape.experts:
+        from launcher.train.layers.experts import use_grouped_experts
+
+        use_grouped_experts(model)
+    return model
+
+
+def _round_in_place(model: Any, result: Result) -> None:
+    for name, transposed in nf4_weights(result.shape).items() if result.is_qlora else ():
+        weight = model.get_parameter(name).data
+        weight.copy_(quantized.through_nf4(result.trained_dtype, transposed, weight))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def adapter_key_mapping(model: Any) -> dict[str, str]:
     """An adapter that was trained on a wrapper's text model alone names its layers otherwise."""
-    decoder = decoder_of(model)
+    decoder = skeleton.decoder_of(model)
     path = next(name for name, module in model.named_modules() if module is decoder)
     is_wrapper = model.config.get_text_config() is not model.config
     return {r"^model\.(?=(layers|embed_tokens)\.)": f"{path}."} if is_wrapper else {}
+
+
+def _with_adapter(model: Any, result: Result, dropped: list[str]) -> Any:
+    """`dropped` are the towers that `model` lacks."""
+    if (folder := result.adapter) is None:
+        return model
+    from peft import PeftModel
+
+    # An adapter from elsewhere may carry a whole embedding, grown for its new tokens.
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    for key, tensor in list_tensors(folder, adapters.weights_entry(folder)).items():
+        if re.search(rf"{name}(\.base_layer)?\.weight$", key):
+            model.resize_token_embeddings(tensor.shape[0], mean_resizing=False)
+    mapping = adapter_key_mapping(model)
+    try:
+        adapted = PeftModel.from_pretrained(model, folder, key_mapping=mapping)
+        # Only this call reports the tensors that found no place, which PEFT would go on without.
+        for key in adapted.load_adapter(folder, "default", key_mapping=mapping).unexpected_keys:
+            if not any(f".{tower}." in key for tower in dropped):
+                raise ValueError(f"the model has no place for {key}")
+    except (ValueError, RuntimeError, KeyError, TypeError, IndexError) as error:
+        raise LaunchError(
+            f"{folder}: PEFT cannot put this adapter on its base model: "
+            f"{' '.join(str(error).split())[:400]}\n"
+            f"If it was trained on another model, correct `{adapters.BASE_KEY}`."
+        ) from error
+    return adapted
 
 
 def merge_adapter(model: Any, result: Result) -> Any:
@@ -68,67 +152,6 @@ def merge_adapter(model: Any, result: Result) -> Any:
     if merged.config.tie_word_embeddings:
         head.weight = embedding.weight
     return merged
-
-
-def _with_adapter(model: Any, folder: Path) -> Any:
-    from peft import PeftConfig, PeftModel
-
-    # An adapter from elsewhere may carry a whole embedding, grown for its new tokens.
-    stored = list_tensors(folder, adapters.weights_entry(folder))
-    embedding = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embedding)
-    for key, tensor in stored.items():
-        if re.search(rf"{name}(\.base_layer)?\.weight$", key):
-            model.resize_token_embeddings(tensor.shape[0], mean_resizing=False)
-    mapping = adapter_key_mapping(model)
-    try:
-        config = PeftConfig.from_pretrained(str(folder))
-        if config.is_prompt_learning:
-            raise ValueError("it is a learned prompt, and changes no weights")
-        adapted = PeftModel(model, config)
-        unused = adapted.load_adapter(folder, "default", key_mapping=mapping).unexpected_keys
-        if unused:  # PEFT would go on without them
-            raise ValueError(f"the model has no place for {unused[0]}")
-    except (ValueError, RuntimeError, KeyError, TypeError, IndexError) as error:
-        raise LaunchError(
-            f"{folder}: PEFT cannot put this adapter on its base model: "
-            f"{' '.join(str(error).split())[:400]}\n"
-            f"If it was trained on another model, correct `{adapters.BASE_KEY}`."
-        ) from error
-    return adapted
-
-
-def quantized_weights(model: Any) -> dict[str, bool]:
-    """The weights that QLoRA holds in 4 bits, and whether each is stored transposed."""
-    require("bitsandbytes", "QLoRA")
-    kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # no public name has this
-    return {
-        f"{name}.weight": type(module) is transformers.Conv1D
-        for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, transformers.Conv1D)
-        and module is not model.get_output_embeddings()
-        and not kept.intersection(name.split("."))
-    }
-
-
-def through_nf4(precision: torch.dtype, transposed: bool, weight: torch.Tensor) -> torch.Tensor:
-    """The weight that training computed with: rounded to NF4 and back."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    rows = (weight.T if transposed else weight).to(precision).contiguous()
-    packed, state = quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
-    rounded = dequantize_4bit(packed, state).float().reshape(rows.shape)
-    return rounded.T if transposed else rounded
-
-
-def _config_of(result: Result) -> Any:
-    kind = result.config.get("model_type")
-    if kind not in transformers.CONFIG_MAPPING and not result.trust_remote_code:
-        raise LaunchError(
-            f"config.json: transformers has no model type {kind!r}. "
-            "If the folder has its own code and you trust it, add --trust-remote-code."
-        )
-    return read_config(result.base, result.trust_remote_code)
 
 
 def _innermost(module: Any) -> Any:

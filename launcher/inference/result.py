@@ -1,12 +1,13 @@
 """What `RUN` stands for on the command line: a run, a checkpoint, an adapter or any model."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import ValidationError
@@ -19,10 +20,16 @@ from launcher.model.provenance import Provenance
 from launcher.model.reading import Damaged, parse_json, read_bytes
 from launcher.recipe import Recipe
 from launcher.recipe.schema import TokenizerSettings
+from launcher.report.metrics import read_metrics
 from launcher.report.terminal import console
 from launcher.run.checkpoints import checkpoint_path, damage_in, saved_steps
 from launcher.run.folder import RunFolder
+from launcher.run.results import read_manifest
 from launcher.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from launcher.data import Prompting
+    from launcher.model.shape import ModelShape
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -62,6 +69,29 @@ class Result:
     def provenance(self) -> Provenance:
         return Provenance.read(self.adapter or self.folder)
 
+    @cached_property
+    def shape(self) -> "ModelShape":
+        """The base on the meta device. It imports transformers' models, which takes seconds."""
+        from transformers import CONFIG_MAPPING
+
+        from launcher.model.shape import shape_of_folder
+
+        kind = self.config.get("model_type")
+        if kind not in CONFIG_MAPPING and not self.trust_remote_code:
+            raise LaunchError(
+                f"config.json: transformers has no model type {kind!r}. "
+                "If the folder has its own code and you trust it, add --trust-remote-code."
+            )
+        return shape_of_folder(self.base, self.trust_remote_code)
+
+    @property
+    def trained_dtype(self) -> Any:
+        """None if launch did not train it. int8 training keeps its activations in bf16."""
+        from launcher.model.weights import DTYPES
+
+        precision = self.provenance.precision
+        return DTYPES.get(precision, DTYPES["bf16"]) if precision else None
+
     @property
     def is_qlora(self) -> bool:
         """Whether the adapter was trained against a 4-bit copy of the base."""
@@ -76,17 +106,34 @@ class Result:
         except (yaml.YAMLError, ValidationError) as error:
             raise LaunchError(f"{self.run.recipe}: is not the run's recipe: {error}") from error
 
+    @cached_property
+    def prompting(self) -> "Prompting":
+        """The system prompt, the columns and the template's arguments, as in training."""
+        from launcher.data import Prompting, trained_prompting
+
+        if self.provenance.prompting:
+            return Prompting(**self.provenance.prompting)
+        return trained_prompting(self.recipe, None) if self.recipe else Prompting()
+
     @property
-    def system(self) -> str | None:
-        """The system prompt that training gave to examples without one."""
-        return self.recipe.data.system if self.recipe else None
+    def steps(self) -> int:
+        """How long a result that lies in its run was trained."""
+        if step := re.fullmatch(r"step-(\d+)", self.folder.name):
+            return int(step[1])
+        assert self.run
+        return read_manifest(self.folder).get("step") or len(read_metrics(self.run))
 
-
-@dataclass(frozen=True)
-class FoundTokenizer:
-    tokenizer: Tokenizer
-    rows: int | None  # of the model's embedding
-    is_converted: bool  # tokenizer.json was made just now, so another file is the original
+    def before_training(self) -> "Result | None":
+        """The model that training began with, under this result's tokenizer. None if unknown."""
+        if self.adapter:
+            return replace(self, adapter=None)
+        if self.run:
+            return replace(self, base=self.run.base) if self.recipe else None
+        if (model := self.provenance.model) and _may_be_model(model):
+            settings = TokenizerSettings(path=str(self.folder))
+            base = _repaired(model, settings, self.scratch / "before", self.trust_remote_code)
+            return replace(self, base=base)
+        return None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -106,50 +153,66 @@ def open_result(
 ) -> Iterator[Result]:
     """Scratch files go beside `near`, where there is room for a model and links are likely to work.
 
-    A chat takes an unfinished run's newest checkpoint, and a model with no template gets the one
-    that training would give it.
+    `for_chat` accepts an unfinished run's newest checkpoint, and gives a model with no chat
+    template the one that training would give it.
     """
     parent = next(filter(Path.is_dir, [near, *near.parents])) if near else None
     with tempfile.TemporaryDirectory(prefix=".launch-", dir=parent) as temporary:
         scratch = Path(temporary)
         run, folder = trained_folder(name, unfinished=for_chat)
         folder = folder if run else locate(name).folder
-        adapter = folder if (folder / adapters.CONFIG).is_file() else None
+        adapter = folder if adapters.is_adapter(folder) else None
         if run:
             adapters.set_base(run.base, folder)
             base = run.base if adapter else folder
             if base == run.base:
                 preflight.verify_unchanged(base)
         else:
-            if (folder / "config.json").exists() and adapter:
-                raise LaunchError(
-                    f"{name}: holds both a model and an adapter, so it is unclear whether they "
-                    f"have been merged. Move config.json or {adapters.CONFIG} out of it."
-                )
-            has_tokenizer = any((folder / file).exists() for file in VOCABULARY_FILES)
-            if adapter:
-                preflight.inspect(name).raise_if_refused()
             settings = TokenizerSettings() if for_chat else None
-            model = _named_base(adapter) if adapter else name
-            folder = base = _repaired(model, settings, scratch / "base", trust_remote_code)
-            if adapter and has_tokenizer:
-                folder = _repaired(name, None, scratch / "adapter", trust_remote_code)
-        yield Result(base, folder, scratch, adapter, run, trust_remote_code)
+            base, folder = _outside_a_run(name, folder, settings, scratch, trust_remote_code)
+        result = Result(base, folder, scratch, adapter, run, trust_remote_code)
+        if for_chat and result.tokenizer.chat_template is None:
+            raise LaunchError(
+                f"{adapter or folder}: has no chat template. "
+                "Save the one that it was trained with there, as chat_template.jinja."
+            )
+        yield result
 
 
-def read_tokenizer(name: str) -> FoundTokenizer:
-    """The tokenizer alone, which may also be a folder with no model, or one vocabulary file."""
-    run, folder = trained_folder(name)
-    if run:
-        rows = read_json(run.base / "config.json").get("vocab_size")
-        return FoundTokenizer(Tokenizer.load(folder), rows, is_converted=False)
-    found = preflight.tokenizer_files(name)
-    if not folder.is_file() and ("config.json" in found or adapters.CONFIG in found):
-        diagnosis = preflight.inspect(name, download_weights=False)
-        tokenizer, rows = diagnosis.tokenizer, diagnosis.config.get("vocab_size")
-    else:
-        tokenizer, rows = preflight.inspect_tokenizer(name), None
-    return FoundTokenizer(tokenizer, rows, is_converted="tokenizer.json" not in found)
+def _outside_a_run(
+    name: str, folder: Path, settings: TokenizerSettings | None, scratch: Path, trust: bool
+) -> tuple[Path, Path]:
+    """The folder with the weights and the folder with the tokenizer, repaired as needed."""
+    is_ours = Provenance.read(folder).method is not None and Path(name).expanduser().is_dir()
+    if not adapters.is_adapter(folder):
+        if is_ours:
+            preflight.inspect(name, trust_remote_code=trust).raise_if_refused()
+            return folder, folder
+        base = _repaired(name, settings, scratch / "base", trust)
+        return base, base
+    if (folder / "config.json").exists():
+        raise LaunchError(
+            f"{name}: holds both a model and an adapter, so it is unclear whether they "
+            f"have been merged. Move config.json or {adapters.CONFIG} out of it."
+        )
+    model = str(adapters.find_base(folder))
+    if not _may_be_model(model):
+        raise LaunchError(
+            f"{folder / adapters.CONFIG}: the adapter's base, {model}, is not a model folder on "
+            f"this machine. Set `{adapters.BASE_KEY}` to the model's folder or Hub id."
+        )
+    if is_ours:  # repairing the original for this tokenizer gives the run's base again
+        return _repaired(
+            model, TokenizerSettings(path=str(folder)), scratch / "base", trust
+        ), folder
+    preflight.inspect(name).raise_if_refused()
+    base = _repaired(model, settings, scratch / "base", trust)
+    has_tokenizer = any((folder / file).exists() for file in VOCABULARY_FILES)
+    return base, _repaired(name, None, scratch / "adapter", trust) if has_tokenizer else base
+
+
+def _may_be_model(name: str) -> bool:
+    return Path(name, "config.json").is_file() or bool(HUB_ID.fullmatch(name))
 
 
 def trained_folder(name: str, *, unfinished: bool = False) -> tuple[RunFolder | None, Path]:
@@ -159,7 +222,11 @@ def trained_folder(name: str, *, unfinished: bool = False) -> tuple[RunFolder | 
     if run is None:
         return None, folder
     if folder in (run.path, run.checkpoints):
-        folder = run.final if run.final.is_dir() else _newest_checkpoint(run, unfinished)
+        folder = run.final if run.has_final else _newest_checkpoint(run, unfinished)
+    if folder == run.best and not run.has_best:
+        raise LaunchError(
+            f"{folder} holds no model. A run keeps its best one only with `data.eval` set."
+        )
     if not folder.is_dir():
         steps = ", ".join(map(str, saved_steps(run))) or "none"
         raise LaunchError(f"{folder} does not exist. The run's saved steps are: {steps}.")
@@ -192,14 +259,3 @@ def _newest_checkpoint(run: RunFolder, allowed: bool) -> Path:
         )
     console.print(f"The run has not finished, so this is {newest.name}.")
     return newest
-
-
-def _named_base(adapter: Path) -> str:
-    """The folder or Hub id that an adapter from elsewhere was trained on."""
-    base = adapters.find_base(adapter)
-    if isinstance(base, str) and not HUB_ID.fullmatch(base):
-        raise LaunchError(
-            f"{adapter / adapters.CONFIG}: the adapter's base model, {base}, is not a folder on "
-            f"this machine. Set `{adapters.BASE_KEY}` to the model's folder or Hub id."
-        )
-    return str(base)

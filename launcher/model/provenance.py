@@ -1,15 +1,12 @@
 """`launch.json`: what a checkpoint or a final model needs to say about itself away from its run."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes
-
-if TYPE_CHECKING:
-    from launcher.recipe import Recipe
 
 FILE_NAME = "launch.json"
 
@@ -19,13 +16,7 @@ class Provenance:
     method: str | None = None
     precision: str | None = None
     model: str | None = None  # the recipe's `model`: a Hub id or an absolute path
-    system: str | None = None  # the system prompt that training gave to examples without one
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, recipe: "Recipe", precision: str | None) -> "Provenance":
-        mode = dict(recipe.tokenizer.chat_template_kwargs)
-        return cls(recipe.method, precision, recipe.model, recipe.data.system, mode)
+    prompting: dict[str, Any] | None = None  # how rows became prompts: `data.Prompting`, as JSON
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance":

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from launcher.errors import LaunchError
-from launcher.imports import require
 from launcher.model.headers import TensorInfo, list_tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -70,15 +68,3 @@ def _dtype_of(info: TensorInfo) -> torch.dtype:
             "Use the model's unquantized weights."
         )
     return STORED[info.dtype]
-
-
-def four_bit(dtype: torch.dtype) -> Any:
-    from transformers import BitsAndBytesConfig
-
-    require("bitsandbytes", "QLoRA")
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )

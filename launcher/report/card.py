@@ -6,16 +6,25 @@ from typing import Any
 
 import yaml
 
+from launcher.hub import HUB_ID
 from launcher.recipe import Recipe
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 LOCAL = "(local)"
 WITHHELD = "(withheld)"
 
 
-def model_card(recipe: Recipe, *, steps: int, merged: bool = False) -> str:
+# By where the card lies.
+ADAPTER_USE = {
+    "run": "This adapter belongs to the repaired copy of that model in its run folder. To share "
+    "it, run `launch export RUN --format adapter --out FOLDER`, or `--format merged`.",
+    "adapter": "Put it on that model with PEFT, and use the tokenizer in this folder.",
+}
+MODEL_USE = "Load it, and its tokenizer, with transformers."
+
+
+def model_card(recipe: Recipe, *, steps: int, place: str = "run") -> str:
     base = _public_name(recipe.model)
-    is_adapter = recipe.method != "full" and not merged
+    is_adapter = recipe.method != "full" and place != "merged"
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -25,12 +34,7 @@ def model_card(recipe: Recipe, *, steps: int, merged: bool = False) -> str:
         metadata["base_model"] = base
     method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full"}[recipe.method]
     origin = f"`{base}`" if base != LOCAL else f"a local model, `{_folder_name(recipe.model)}`"
-    use = (
-        "This adapter belongs to the repaired copy of that model in its run folder. To share one "
-        "self-contained model, run `launch export RUN --format merged --out FOLDER`."
-        if is_adapter
-        else "Load it with `AutoModelForCausalLM` and `AutoTokenizer`."
-    )
+    use = ADAPTER_USE[place] if is_adapter else MODEL_USE
     settings = yaml.safe_dump(_public_recipe(recipe), sort_keys=False, allow_unicode=True)
     return (
         f"---\n{yaml.safe_dump(metadata)}---\n\n"
@@ -53,32 +57,43 @@ def _public_recipe(recipe: Recipe) -> dict[str, Any]:
     public["model"] = _public_name(recipe.model)
     public["train"]["learning_rate"] = recipe.learning_rate
     for section, key in ((data, "path"), (data, "eval"), (tokenizer, "path")):
-        if isinstance(section[key], list):
-            section[key] = [_public_name(source) for source in section[key]]
-        elif isinstance(section[key], str):
-            section[key] = _public_name(section[key])
+        section[key] = _public_paths(section[key])
     if tokenizer["chat_template"] not in ("auto", "alpaca", "chatml"):
         tokenizer["chat_template"] = LOCAL
-    if data["system"]:
-        data["system"] = WITHHELD
+    entries = data["path"] if isinstance(data["path"], list) else []
+    for section in (data, *entries):
+        if isinstance(section, dict) and section["system"]:
+            section["system"] = WITHHELD
+    for key, value in tokenizer["chat_template_kwargs"].items():
+        if not isinstance(value, bool | int | float):  # text may be a prompt, or a document
+            tokenizer["chat_template_kwargs"][key] = WITHHELD
     return public
 
 
-def _public_name(source: str) -> str:
+def _public_paths(value: Any) -> Any:
+    """A path, a list of paths, or an entry of a mixture."""
+    if isinstance(value, list):
+        return [_public_paths(item) for item in value]
+    if isinstance(value, dict):
+        return value | {"path": _public_name(value["path"])}
+    return _public_name(value) if isinstance(value, str) else value
+
+
+def _public_name(name: str) -> str:
     """A Hub id as it is, and anything else as LOCAL.
 
-    The source may be gone by now, so only the Hub's cache can tell `org/name` from a relative path.
+    The files may be gone by now, so only the Hub's cache can tell `org/name` from a relative path.
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    if not HUB_ID.fullmatch(source) or Path(source).exists():
+    if not HUB_ID.fullmatch(name) or Path(name).exists():
         return LOCAL
-    cached = (f"{kind}--{source.replace('/', '--')}" for kind in ("models", "datasets"))
-    return source if any(Path(HF_HUB_CACHE, name).is_dir() for name in cached) else LOCAL
+    cached = (f"{kind}--{name.replace('/', '--')}" for kind in ("models", "datasets"))
+    return name if any(Path(HF_HUB_CACHE, folder).is_dir() for folder in cached) else LOCAL
 
 
-def _folder_name(source: str) -> str:
-    return re.sub(r"[^\w.+-]", "_", Path(source).name) or "unnamed"
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]", "_", Path(name).name) or "unnamed"
 
 
 def _code_block(text: str) -> str:

@@ -10,9 +10,11 @@ import jinja2
 
 from launcher import files
 from launcher.report import plot
+from launcher.report.comparison import label_rows, score_rows
 from launcher.report.metrics import Row, read_evaluations, read_metrics
 from launcher.report.terminal import printable, size
 from launcher.run.folder import RunFolder
+from launcher.run.results import is_finished
 
 MEMORY_TABLES = {"device_memory": "Memory per device", "host_memory": "Host memory"}
 
@@ -26,17 +28,21 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
         "Learning rate": [(row["step"], row["learning_rate"]) for row in steps],
         "Tokens per second": [(row["step"], _speed([row])) for row in steps],
     }
+    comparison = _read_json(run.comparison)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(size=size, plain=_plain)
     source = (package_files("launcher.report") / "page.html").read_text("utf-8")
     page = environment.from_string(source).render(
         name=run.path.resolve().name,
-        finished=run.final.exists(),
+        finished=is_finished(run),
         figures=_figures(steps, evaluations),
         plots=list(filter(None, (plot.line_plot(*item) for item in series.items()))),
         frame=plot,
         findings=_read_json(run.preflight).get("findings", []),
         sample=sample,
+        comparison=comparison,
+        scores=score_rows(comparison) if comparison else [],
+        labels=label_rows(comparison) if comparison else [],
         choices={key: value for key, value in plan.items() if key not in MEMORY_TABLES},
         memory={title: plan[key] for key, title in MEMORY_TABLES.items() if plan.get(key)},
     )
@@ -71,6 +77,8 @@ def _plain(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, list):
         return "; ".join(map(_plain, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:.4g}"
     return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)
 
 

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from peft import get_peft_model_state_dict
 from torch import Tensor, nn
 
+from launcher.data import open_data, trained_prompting
 from launcher.files import json_bytes
 from launcher.model.companions import read_companions
 from launcher.model.conversion import Conversion
@@ -32,7 +34,7 @@ class Result:
         self.run, self.plan, self.objective, self.master = run, plan, objective, master
         self.recipe = plan.job.recipe
         self.tokenizer = Tokenizer.load(run.base)
-        self.settings = _settings_files(run.base, plan)
+        self.settings = _settings_files(run, plan)
 
     def write(self, folder: Path | None) -> None:
         """Every rank calls this, since weights may have to be gathered. One has a folder."""
@@ -91,11 +93,13 @@ class Result:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
 
 
-def _settings_files(base: Path, plan: Plan) -> dict[str, bytes]:
+def _settings_files(run: RunFolder, plan: Plan) -> dict[str, bytes]:
+    base = run.base
     method, precision = plan.job.recipe.method, plan.choices.precision
     contents = read_companions(base)
     contents |= {path.name: path.read_bytes() for path in base.glob("generation_config.json")}
-    contents[FILE_NAME] = Provenance.of(plan.job.recipe, precision).to_bytes()
+    prompting = asdict(trained_prompting(plan.job.recipe, open_data(run.data)))
+    contents[FILE_NAME] = Provenance(method, precision, plan.job.recipe.model, prompting).to_bytes()
     if method == "full":
         config = without_quantization(json.loads((base / "config.json").read_bytes()))
         dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]

@@ -17,9 +17,10 @@ import torch
 import yaml
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from launcher.preflight import inspect, write_repaired
+from tests.families import family_model, stock_model
 from tests.tiny import SPECIALS, sentence, tiny_model, tokenizer_json
 
 TOOLS = sorted(Path(__file__).parents[2].glob(".tools/*/bin"))
@@ -32,7 +33,9 @@ IDS = torch.tensor([[BEGIN, 5, 70, 300, TURN_START, TURN_END, 12, 290, END, 41]]
 
 
 def load(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, **{"dtype": torch.float32} | options)
+    is_wrapper = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    auto_class = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, **{"dtype": torch.float32} | options)
 
 
 def logits(model, ids=IDS):
@@ -160,3 +163,18 @@ def llama_greedy(model, text, count):
         greedy = ("--temp", "0", "--n-predict", str(count), "--ctx-size", "512")
         plain = ("--no-conversation", "--no-display-prompt", "--no-escape", "--special")
         return llama("llama-completion", model, "--file", prompt.name, *greedy, *plain, *EXACT)
+
+
+def family_run(folder, family, lora=None, **settings):
+    """A finished run on one of today's families, with adapters on its text layers and experts."""
+    source = family_model(folder / "source", family, "float32", **settings)
+    model = stock_model(source)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases of their own
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(source)
+    text = set(model.get_decoder().modules())
+    linears = [n for n, m in model.named_modules() if m in text and type(m) is torch.nn.Linear]
+    experts = [n for n, p in model.named_parameters() if ".experts." in n and p.ndim == 3]
+    targets = {"target_modules": linears, "target_parameters": experts or None}
+    return make_run(source, folder / "run", **targets | (lora or {}))

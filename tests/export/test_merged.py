@@ -49,7 +49,8 @@ def assert_same_logits(tmp_path, adapted):
         ("phi3", {}, {}),
         ("gpt2", {}, {"trainable_token_indices": ROWS, "fan_in_fan_out": True}),
         ("opt", {}, {"trainable_token_indices": ROWS}),
-        ("bloom", {}, {}),
+        ("bloom", {}, {"rank_pattern": {"dense": 2}, "alpha_pattern": {r"h\.1.*": 5}}),
+        ("mixtral", {"num_local_experts": 2}, {}),
         ("mamba", {}, {"target_modules": ["in_proj", "x_proj"], "trainable_token_indices": ROWS}),
     ],
 )
@@ -94,7 +95,6 @@ def test_qlora_in_bf16_rounds_the_base_as_training_did(tmp_path):
     [
         ("llama", {}, {"use_dora": True, "modules_to_save": ["lm_head"]}),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["lm_head", "v_proj"]}),
-        ("mixtral", {"num_local_experts": 2}, {}),
     ],
 )
 def test_other_adapters_are_merged_by_peft(tmp_path, model_type, settings, lora):

@@ -56,7 +56,7 @@ def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) ->
     }
     for name, template in result.tokenizer.chat_templates.items():
         fields["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
-    text, notes = modelfile(path.name, result.tokenizer, result.stop_ids, result.system)
+    text, notes = modelfile(path.name, result.tokenizer, result.stop_ids, result.prompting.system)
 
     with new_files(path, modelfile_path) as (draft, modelfile_draft):
         written = _write(draft, fields, architecture.tensors, matrix_kind)

@@ -1,0 +1,3 @@
+from tests.export.conftest import launch
+
+__all__ = ["launch"]
