@@ -11,12 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
 
-from launcher.data.steps import Steps
-from launcher.plan.split import sequences_of
 from launcher.recipe import Recipe
 from launcher.train.engine.ranks import join_ranks
+from launcher.train.evaluation import evaluate
 from launcher.train.setup import start_engine
-from launcher.train.step import evaluate, peak_memory, train_step
+from launcher.train.step import Stepper, peak_memory
 from tests.train.harness import planned, prepare
 
 
@@ -33,9 +32,8 @@ def main() -> None:
         seconds, peak = perf_counter() - started, peak_memory(ranks.device)
         metrics = [{"loss": loss, "seconds": seconds, "peak_memory": peak}]
     else:
-        steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
-        groups = (sequences_of(dataset.train, steps.examples(n + 1)) for n in range(steps.total))
-        metrics = [asdict(train_step(engine, plan, ranks, *at)) for at in enumerate(groups, 1)]
+        stepper = Stepper(engine, plan, ranks, dataset.train)
+        metrics = [asdict(stepper.train(n + 1)[0]) for n in range(stepper.steps.total)]
     run.metrics.write_text("".join(json.dumps(line) + "\n" for line in metrics))
     run.plan.write_text(json.dumps(plan.to_json()))
 

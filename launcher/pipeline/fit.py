@@ -8,6 +8,7 @@ from launcher.dispatch import job
 from launcher.files import read_object
 from launcher.model.shape import ModelShape, model_shape, shape_of_folder
 from launcher.plan.hardware import Hardware, stated_hardware
+from launcher.plan.job import Optimizer
 from launcher.plan.planner import Plan, checkpoint_bytes, make_plan
 from launcher.preflight import Diagnosis
 from launcher.recipe import Recipe
@@ -22,7 +23,7 @@ class Prepared:
     recipe: Recipe
     shape: ModelShape
     dataset: Dataset
-    optimizer: str | None = None
+    optimizer: Optimizer | None = None
     """That of the run's checkpoints, which `train.optimizer: auto` keeps."""
 
     @classmethod
@@ -39,10 +40,12 @@ class Prepared:
     @property
     def checkpoint_bytes(self) -> int:
         """For when there is no plan yet. A job checks again once it knows its hardware."""
-        return checkpoint_bytes(self.recipe, self.shape, self.recipe.train.precision)
+        return checkpoint_bytes(self.recipe, self.shape)
 
     def plan(self, hardware: Hardware, world_size: int) -> Plan:
-        return make_plan(self.recipe, self.shape, self.dataset, hardware, world_size)
+        return make_plan(
+            self.recipe, self.shape, self.dataset, hardware, world_size, self.optimizer
+        )
 
     def plan_as_stated(self, gpus: int, nodes: int) -> Plan:
         """For GPUs that are not at hand, of the size that `run.gpu_memory` states."""

@@ -1,6 +1,6 @@
 """A plan in words."""
 
-from launcher.plan.planner import Plan
+from launcher.plan.planner import Plan, why_8bit
 from launcher.report.terminal import console, size
 
 PATHS = {
@@ -20,6 +20,7 @@ def show_plan(plan: Plan) -> None:
         "Training": f"{job.recipe.method}, {job.trained:,} trained of {job.parameters:,} "
         f"parameters, {job.workload.steps:,} step(s)",
         "Engine": f"{job.world_size} {job.device.upper()} rank(s), {precision}, {zero}",
+        "Optimizer": _optimizer(plan),
         "Batches": PATHS[choices.path] + (", prefixes shared" if choices.share_prefixes else ""),
         "Micro-batch": f"up to {max(choices.micro_batch_tokens, job.workload.longest):,} tokens, "
         f"about {plan.to_json()['gradient_accumulation']} per rank and step",
@@ -34,6 +35,12 @@ def show_plan(plan: Plan) -> None:
     console.print("Plan", style="bold")
     for label, text in lines.items():
         console.print(f"  {label:<12} {text}")
+
+
+def _optimizer(plan: Plan) -> str:
+    if plan.choices.optimizer == "adamw_8bit":
+        return f"adamw_8bit: AdamW with 8-bit moments, {why_8bit(plan)}"
+    return "adamw: exact AdamW, with fp32 moments"
 
 
 def _memory(parts: dict[str, int], budget: int | None) -> str:

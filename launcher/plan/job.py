@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from launcher.model.shape import ModelShape
+from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.hardware import Hardware
 from launcher.plan.split import Limits
 from launcher.plan.weights import trained_parameters
@@ -13,6 +14,7 @@ from launcher.recipe import Recipe
 
 Path = Literal["fused", "packed", "general"]
 Precision = Literal["bf16", "fp16", "fp32"]
+Optimizer = Literal["adamw", "adamw_8bit"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Choices:
     head_chunk: int  # target tokens whose logits exist at once
     int8: bool = False  # frozen weights and their products; `precision` is the activations'
     graph_sizes: tuple[int, ...] = ()  # padded micro-batch lengths that have a CUDA graph
+    optimizer: Optimizer = "adamw"
 
     @property
     def width(self) -> int:
@@ -50,6 +53,7 @@ class Job:
     workload: Workload
     hardware: Hardware
     world_size: int
+    kept_optimizer: Optimizer | None = None  # what `auto` was when the run started
 
     @property
     def device(self) -> str:
@@ -59,6 +63,10 @@ class Job:
     def fewest_micro_batches(self) -> int:
         stated = self.recipe.train.gradient_accumulation
         return 1 if stated == "auto" else stated
+
+    @cached_property
+    def deepspeed(self) -> dict[str, Any]:
+        return deepspeed_settings(self.recipe)
 
     @cached_property
     def parameters(self) -> int:

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from math import ceil, inf
 from typing import Any
 
 from launcher.data import Dataset
 from launcher.errors import LaunchError
 from launcher.model.shape import ModelShape
+from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.hardware import Hardware
-from launcher.plan.job import Choices, Job, Path
+from launcher.plan.job import Choices, Job, Optimizer, Path
 from launcher.plan.memory import (
     checkpoint_bytes,
     device_memory,
     host_memory,
+    is_lean,
     trains_in_fp32,
 )
 from launcher.plan.path import (
@@ -30,7 +32,7 @@ from launcher.plan.workload import first_steps, measure_workload
 from launcher.recipe import Recipe
 from launcher.report.terminal import size
 
-__all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan"]
+__all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan", "why_8bit"]
 
 # A gain in speed too small to spend memory on. A CPU's caches win as much back on smaller batches.
 NOT_WORTH_MEMORY = {"cpu": 0.04, "gpu": 0.01}
@@ -57,7 +59,7 @@ class Plan:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return checkpoint_bytes(self.job.recipe, self.job.shape, self.choices.precision)
+        return checkpoint_bytes(self.job.recipe, self.job.shape, self.choices.optimizer)
 
     @property
     def disk_bytes(self) -> int:
@@ -65,8 +67,12 @@ class Plan:
         return self.checkpoint_bytes * (self.job.recipe.checkpoint.keep + 1)
 
     @property
+    def is_lean(self) -> bool:
+        return is_lean(self.job, self.choices)
+
+    @property
     def pins_host_memory(self) -> bool:
-        """Pinned buffers cross the bus faster, but may be rounded up to twice their size."""
+        """ZeRO-3's offload is faster pinned, which may round its buffers up to twice their size."""
         parts, room = self.host_memory, self.job.hardware.host_memory or 0
         return bool(self.job.hardware.gpus) and sum(parts.values()) + parts["optimizer"] / 2 < room
 
@@ -98,8 +104,14 @@ class Plan:
 
 
 def make_plan(
-    recipe: Recipe, shape: ModelShape, dataset: Dataset, hardware: Hardware, world_size: int
+    recipe: Recipe,
+    shape: ModelShape,
+    dataset: Dataset,
+    hardware: Hardware,
+    world_size: int,
+    optimizer: Optimizer | None = None,
 ) -> Plan:
+    """`optimizer` is the one that a resumed run has used so far."""
     if hardware.gpus and hardware.processes > hardware.gpus:
         raise LaunchError(
             f"run.processes: {hardware.processes} workers on a node with {hardware.gpus} GPU(s). "
@@ -107,7 +119,11 @@ def make_plan(
         )
     if recipe.method == "qlora" and recipe.run.zero == 3:
         raise LaunchError("run.zero: stage 3 cannot shard 4-bit weights. Set run.zero=2.")
-    plan = replan(Job(recipe, shape, measure_workload(recipe, dataset), hardware, world_size))
+    if recipe.train.optimizer == "adamw_8bit" and recipe.run.zero == 3:
+        raise LaunchError("run.zero: stage 3 has no 8-bit optimizer state. Set run.zero=2.")
+    deepspeed_settings(recipe)
+    workload = measure_workload(recipe, dataset)
+    plan = replan(Job(recipe, shape, workload, hardware, world_size, optimizer))
     return _trimmed(plan, dataset) if plan.job.workload.steps <= SHORT_RUN else plan
 
 
@@ -131,7 +147,7 @@ def replan(job: Job, path: Path | None = None, below: float | None = None) -> Pl
 
 
 def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
-    """Families of settings, each slower than all before it. Micro-batch sizes are left open."""
+    """Families of settings, each slower or less exact than all before it, without batch sizes."""
     run, layers, precision = job.recipe.run, job.shape.layers, choose_precision(job)
     path = path or expected_path(job)
     if run.recompute == "auto":
@@ -142,14 +158,34 @@ def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
     offloads = [run.offload] if run.offload != "auto" else [False, True] if on_gpu else [False]
     share, chunk = shares_prefixes(job, path), head_chunk(job)
     int8 = job.recipe.train.precision == "int8"
-    for offload in offloads:
-        # Stage 0 can neither offload nor accumulate 16-bit gradients in fp32.
-        needs_zero = offload or not trains_in_fp32(job.recipe, precision, run.zero)
-        zero = max(run.zero, int(needs_zero))
-        base = Choices(path, precision, zero, offload, 0, False, share, 0, 0, chunk, int8)
+    for optimizer, offload in product(_optimizers(job), offloads):
+        base = Choices(path, precision, run.zero, offload, 0, False, share, 0, 0, chunk, int8)
+        base = replace(base, optimizer=optimizer)
+        if is_lean(job, base):  # it always shards as stage 2 does
+            base = replace(base, zero=2 if job.world_size > 1 else run.zero)
+        elif not trains_in_fp32(job.recipe, precision, run.zero):
+            base = replace(base, zero=max(run.zero, 1))  # stage 0 sums gradients in 16 bits
         yield [replace(base, recomputed_layers=count) for count in recomputed]
         if on_gpu and recomputed[-1]:
             yield [replace(base, recomputed_layers=recomputed[-1], offload_activations=True)]
+
+
+def _optimizers(job: Job) -> list[Optimizer]:
+    if job.recipe.train.optimizer != "auto":
+        return [job.recipe.train.optimizer]
+    if job.recipe.run.zero == 3:
+        return ["adamw"]
+    return [job.kept_optimizer] if job.kept_optimizer else ["adamw", "adamw_8bit"]
+
+
+def why_8bit(plan: Plan) -> str:
+    """The reason that a plan has 8-bit moments."""
+    job = plan.job
+    if job.recipe.train.optimizer != "auto":
+        return "as the recipe asks"
+    if job.kept_optimizer:
+        return "as when the run started"
+    return f"since exact AdamW needs {_shortfall(replace(job, kept_optimizer='adamw'), None, None)}"
 
 
 def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> Plan | None:
@@ -186,18 +222,24 @@ def _sized(job: Job, choices: Choices, tokens: int) -> Choices:
     return replace(choices, micro_batch_tokens=tokens, micro_batch_keys=keys)
 
 
-def _refusal(job: Job, path: Path | None, below: float | None) -> str:
-    *_, leanest = _settings(job, path)
-    plan = Plan(job, _sized(job, leanest[-1], job.workload.longest))
+def _shortfall(job: Job, path: Path | None, below: float | None) -> str:
+    """What a job needs at the least, and what it has."""
     hardware = job.hardware
     budget = below or hardware.gpu_memory
-    if (hardware.gpus or below) and plan.peak > budget:
+    families = _settings(job, path)
+    plans = [Plan(job, _sized(job, family[-1], job.workload.longest)) for family in families]
+    on_device = [plan for plan in plans if plan.peak <= budget or not (hardware.gpus or below)]
+    if not on_device:
         where, key = ("GPU", "run.gpu_memory") if hardware.gpus else ("worker", "run.host_memory")
-        cause = f"{size(plan.peak)} per {where}, and has {size(budget)} ({key})"
-    else:
-        cause = f"{size(sum(plan.host_memory.values()))} of host memory"
-        cause += " with the optimizer offloaded" if plan.choices.offload else ""
-        cause += f", and has {size(hardware.host_memory or 0)} (run.host_memory)"
+        return f"{size(plans[-1].peak)} per {where}, and has {size(budget)} ({key})"
+    plan = min(on_device, key=lambda plan: sum(plan.host_memory.values()))
+    cause = f"{size(sum(plan.host_memory.values()))} of host memory"
+    cause += " with the optimizer offloaded" if plan.choices.offload else ""
+    return f"{cause}, and has {size(hardware.host_memory or 0)} (run.host_memory)"
+
+
+def _refusal(job: Job, path: Path | None, below: float | None) -> str:
+    cause = _shortfall(job, path, below)
     ways = [f"\n  {change}" for change, other in _nearby(job) if _fastest(other, path, below)]
     advice = "These fit:" + "".join(ways) if ways else "Use a smaller model or a larger machine."
     return f"This recipe does not fit. At its leanest it needs {cause}. {advice}"
@@ -210,6 +252,9 @@ def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
     def changed(**sections: Any) -> Job:
         return replace(job, recipe=recipe.model_copy(update=sections))
 
+    def with_train(**settings: Any) -> Job:
+        return changed(train=recipe.train.model_copy(update=settings))
+
     def with_run(**settings: Any) -> Job:
         return changed(run=recipe.run.model_copy(update=settings))
 
@@ -217,17 +262,26 @@ def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
         yield "run.recompute=auto", with_run(recompute="auto")
     if recipe.run.offload != "auto":
         yield "run.offload=auto", with_run(offload="auto")
-    if job.world_size > 1 and recipe.run.zero < 3 and recipe.method != "qlora":
+    int8 = recipe.train.precision == "int8"
+    can_shard = not (int8 or recipe.method == "qlora" or recipe.train.optimizer == "adamw_8bit")
+    if job.world_size > 1 and recipe.run.zero < 3 and can_shard:
         yield "run.zero=3", with_run(zero=3)
-    if job.world_size == 1 and recipe.run.zero:  # with nothing to shard, a stage only adds copies
-        yield "run.zero=0", with_run(zero=0)
+    if recipe.run.zero == 3:
+        yield "run.zero=2", with_run(zero=2)
+    elif "adamw_8bit" not in _optimizers(job):
+        yield "train.optimizer=adamw_8bit", with_train(optimizer="adamw_8bit")
     if choose_precision(job) == "fp32":
-        bf16 = recipe.train.model_copy(update={"precision": "bf16"})
-        yield "train.precision=bf16", changed(train=bf16)
+        yield "train.precision=bf16", with_train(precision="bf16")
     if recipe.method == "full":
         rank = recipe.lora.rank
         yield f"method=lora (with train_sft.sh: --lora_rank {rank})", changed(method="lora")
-    if recipe.method != "qlora" and recipe.run.zero < 3:
+    can_quantize = recipe.run.zero < 3 and job.shape.quantization != "bnb4"
+    if can_quantize and recipe.method == "lora" and not int8 and job.hardware.fast_bf16:
+        yield "train.precision=int8", with_train(precision="int8")
+    if can_quantize and int8:
+        train = with_train(precision="auto").recipe.train
+        yield "method=qlora train.precision=auto", changed(method="qlora", train=train)
+    elif can_quantize and recipe.method != "qlora":
         yield "method=qlora", changed(method="qlora")
     for length in (2**power for power in range(20, 7, -1) if 2**power < job.workload.longest):
         shorter = replace(job, workload=replace(job.workload, longest=length))

@@ -82,10 +82,6 @@ class Reporter:
         self.note(f"step {step}  evaluation loss {loss:.4f}  perplexity {perplexity:.2f}")
         self._track("eval", row)
 
-    def sync(self) -> None:
-        """Put the metrics on the disk, so that no checkpoint is ever ahead of them."""
-        files.sync(self._run.metrics)
-
     def note(self, text: str) -> None:
         console.print(text)
 

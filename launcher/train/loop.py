@@ -1,29 +1,27 @@
 """The training loop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
-from math import isfinite
+from dataclasses import replace
+from pathlib import Path
 
-from launcher.data import Examples, open_data
-from launcher.data.steps import Steps
-from launcher.errors import LaunchError
+from launcher.data import open_data
 from launcher.files import json_bytes, write_whole
-from launcher.plan.planner import Plan
-from launcher.plan.split import sequences_of
+from launcher.model.provenance import Provenance
+from launcher.plan.planner import Plan, replan
 from launcher.recipe import Recipe
 from launcher.report.metrics import Reporter
 from launcher.report.terminal import console
 from launcher.run.checkpoints import explain_write_errors, newest_whole
 from launcher.run.folder import RunFolder
+from launcher.train.divergence import Watch
+from launcher.train.engine.checkpoint import read_counters
 from launcher.train.engine.ranks import join_ranks
-from launcher.train.engine.state import create_state, load_state
-from launcher.train.layers.packing import micro_batch
+from launcher.train.evaluation import Evaluator
 from launcher.train.saving import Saver
+from launcher.train.self_check import Note
 from launcher.train.setup import check_device, start_engine
-from launcher.train.step import evaluate, train_step
-
-MOST_SKIPPED_IN_A_ROW = 3
-ROWS_SHOWN = 48
+from launcher.train.step import Stepper
 
 
 def train(recipe: Recipe, run: RunFolder, plan: Plan, stop_requested: Callable[[], bool]) -> bool:
@@ -32,72 +30,64 @@ def train(recipe: Recipe, run: RunFolder, plan: Plan, stop_requested: Callable[[
     ranks = join_ranks(on_gpu=plan.job.device == "gpu")
     dataset = open_data(run.data)
     note = console.print if ranks.leads else lambda _: None
-    engine, plan = start_engine(run, ranks.from_leader(plan), dataset, ranks, note)
-    steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
-    filler = micro_batch([], plan.choices.limits, ranks.device)
-    done, skipped = 0, 0
-    if newest := ranks.from_leader(newest_whole(run) if ranks.leads else None):
-        done, checkpoint = newest
-        note(f"Resuming after step {done} of {steps.total}.")
-        skipped = load_state(engine, checkpoint / "state", filler)
-    saver = Saver(run, plan, engine, ranks)
+    plan, newest = ranks.from_leader((plan, newest_whole(run) if ranks.leads else None))
+    step, checkpoint = newest or (0, None)
+    if checkpoint:
+        note(f"Resuming after step {step} of {plan.job.workload.steps}.")
+        plan = _as_started(plan, checkpoint, note)
+    engine, plan = start_engine(run, plan, dataset, ranks, note, checkpoint)
+    stepper = Stepper(engine, plan, ranks, dataset.train)
+    saver = Saver(run, plan, engine, ranks, step)
+    skipped = read_counters(checkpoint)["skipped_in_a_row"] if checkpoint else 0
+    watch = Watch(run, stepper, note, step, skipped)
+    total, reporter = stepper.steps.total, None
+
+    def poll() -> tuple[bool, bool]:
+        return stop_requested(), saver.is_due(step)
 
     with explain_write_errors(run), ExitStack() as stack:
-        reporter = None
         if ranks.leads:
             write_whole(run.plan, json_bytes(plan.to_json()))
-            reporter = Reporter(run, recipe.report, resumed_step=done, total_steps=steps.total)
+            reporter = Reporter(run, recipe.report, resumed_step=step, total_steps=total)
             stack.enter_context(reporter)
-
-        def report_evaluation(step: int) -> None:
-            if dataset.eval:
-                loss = evaluate(engine, plan, ranks, dataset.eval)
-                if reporter:
-                    reporter.evaluation(step, loss)
-
-        if done < steps.total:  # a stop saves without evaluating
-            report_evaluation(done)
-        for step in range(done + 1, steps.total + 1):
-            sequences = sequences_of(dataset.train, steps.examples(step))
-            metrics = train_step(engine, plan, ranks, step, sequences)
+        evaluator = Evaluator(stepper, saver, reporter, dataset.eval, step)
+        evaluator.evaluate_if_due(step)  # the base model, or what a stop left out
+        while step < total and not evaluator.out_of_patience:
+            step += 1
+            metrics, (stopping, due) = stepper.train(step, poll)
             if reporter:
                 reporter.step(metrics)
-            skipped = 0 if isfinite(metrics.loss + metrics.grad_norm) else skipped + 1
-            if skipped:
-                _not_finite(dataset.train, steps, step, skipped, note)
-            stopping, due = map(bool, ranks.sum([stop_requested(), saver.is_due(step)]))
-            if due or stopping:
-                if not engine.updates:
-                    create_state(engine, filler)
-                if reporter:
-                    reporter.sync()
-                saver.checkpoint(step, skipped)
-                if stopping:
-                    return False
-                if step < steps.total:
-                    report_evaluation(step)
-        report_evaluation(steps.total)
-        if reporter:
-            reporter.sync()
-    saver.final(steps.total)
+            if healthy := watch.follow(metrics):
+                saver.prune()
+            if stopping or (healthy and due):
+                saver.checkpoint(step, watch.skipped_in_a_row, healthy)
+            if stopping:
+                if healthy:
+                    saver.prune()
+                return False
+            evaluator.evaluate_if_due(step)
+        if saver.saved_step < step == watch.last_healthy:  # so that the run can be made longer
+            saver.checkpoint(step)
+        watch.check_result()
+        saver.prune()
+        if step < total:
+            note(
+                f"Stopping early after step {step}: the evaluation loss has not fallen since step "
+                f"{evaluator.best_step} (train.patience)."
+            )
+        saver.final(step, stopped_early=step < total)
     return True
 
 
-def _not_finite(
-    examples: Examples, steps: Steps, step: int, skipped: int, note: Callable[[str], None]
-) -> None:
-    """Such a step changes no weight. One is passed over; several in a row end the run."""
-
-    def rows(numbers: Iterable[int]) -> str:
-        origins = [examples.origin(int(i)) for number in numbers for i in steps.examples(number)]
-        return ", ".join(origins[:ROWS_SHOWN]) + (", ..." if len(origins) > ROWS_SHOWN else "")
-
-    if skipped < min(MOST_SKIPPED_IN_A_ROW, steps.total):
-        note(f"Step {step} was skipped: its loss or gradient is not finite. Rows: {rows([step])}")
-        return
-    first = step - skipped + 1
-    raise LaunchError(
-        f"The loss or its gradient was not finite in steps {first} to {step}, so training stopped. "
-        f"Rows involved: {rows(range(first, step + 1))}. Lower train.learning_rate, use "
-        "train.precision=bf16 or fp32 in place of fp16, or check these rows and the base weights."
-    )
+def _as_started(plan: Plan, checkpoint: Path, note: Note) -> Plan:
+    """`auto` rounds as it did when the run started, even if another choice would now be made."""
+    optimizer = read_counters(checkpoint).get("optimizer", "adamw")
+    job = replace(plan.job, kept_optimizer=optimizer)
+    was_fp32 = job.device == "cpu" and Provenance.read(checkpoint).precision == "fp32"
+    if was_fp32 and job.recipe.train.precision == "auto" and plan.choices.precision != "fp32":
+        note("Training in fp32, as when the run started.")
+        settings = job.recipe.train.model_copy(update={"precision": "fp32"})
+        return replan(replace(job, recipe=job.recipe.model_copy(update={"train": settings})))
+    if job.recipe.train.optimizer == "auto" and plan.choices.optimizer != optimizer:
+        return replan(job)
+    return Plan(job, plan.choices)

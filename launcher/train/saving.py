@@ -1,61 +1,79 @@
-"""When checkpoints and the final model are saved, and how each comes to be whole or absent."""
+"""When checkpoints, `best/` and `final/` are saved. Each is whole or absent."""
 
 import shutil
-from contextlib import ExitStack
-from functools import partial
+from contextlib import nullcontext
+from pathlib import Path
 from time import monotonic
+from typing import Any
 
-from launcher.files import aside, whole_folder
+from launcher.files import aside, sync
 from launcher.plan.planner import Plan
 from launcher.report.card import model_card
-from launcher.run.checkpoints import checkpoint_path, explain_write_errors, seal
+from launcher.run import results
+from launcher.run.checkpoints import checkpoint_path, delete_checkpoint, saved_steps, seal
 from launcher.run.folder import RunFolder
+from launcher.train.engine.base import Engine
+from launcher.train.engine.checkpoint import save_optimizer
 from launcher.train.engine.ranks import Ranks
-from launcher.train.engine.state import save_state, whole_tensor
-from launcher.train.engine.zero import Engine
 from launcher.train.result import Result
 
 SHORTEST_INTERVAL = 600  # seconds
-QUICK_SAVE = 2  # seconds; the last step gets a checkpoint if it takes no longer
 INTERVAL_PER_SAVE = 60  # so that saving takes less than 2% of the time
 ASSUMED_BYTES_PER_SECOND = 5e8  # until a save has been timed
 
 
 class Saver:
-    def __init__(self, run: RunFolder, plan: Plan, engine: Engine, ranks: Ranks) -> None:
-        self.run, self.plan, self.engine, self.ranks = run, plan, engine, ranks
+    """Every rank calls its methods, and rank 0 writes."""
+
+    def __init__(self, run: RunFolder, plan: Plan, engine: Engine, ranks: Ranks, done: int) -> None:
+        self.run, self.engine, self.ranks = run, engine, ranks
         self.recipe = plan.job.recipe
-        self.result = Result(run, plan, engine.objective, partial(whole_tensor, engine))
-        self.saved_at = monotonic()
+        self.result = Result(run, plan, engine.objective, engine.master)
+        self.saved_step, self.saved_at = done, monotonic()
         self.seconds = plan.checkpoint_bytes / ASSUMED_BYTES_PER_SECOND
+        self.has_surplus = done > 0
 
     def is_due(self, step: int) -> bool:
-        if self.recipe.checkpoint.every != "auto":
-            return step % self.recipe.checkpoint.every == 0
-        if step == self.plan.job.workload.steps and self.seconds < QUICK_SAVE:
-            return True
+        """A checkpoint stays due until it is written."""
+        if (every := self.recipe.checkpoint.every) != "auto":
+            return step // every > self.saved_step // every
         interval = max(SHORTEST_INTERVAL, INTERVAL_PER_SAVE * self.seconds)
         return self.ranks.leads and monotonic() - self.saved_at >= interval
 
-    def checkpoint(self, step: int, skipped_in_a_row: int) -> None:
+    def checkpoint(self, step: int, skipped_in_a_row: int = 0, healthy: bool = True) -> None:
+        """Its predecessor stays until `prune`, since this step's update may have diverged."""
         started = monotonic()
-        with explain_write_errors(self.run):
-            draft = aside(checkpoint_path(self.run, step)) if self.ranks.leads else None
-            if draft:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir(parents=True)
-            self.result.write(draft)
-            save_state(self.engine, draft and draft / "state", skipped_in_a_row)
-            if draft:
-                seal(self.run, draft, step, self.recipe.checkpoint.keep)
+        draft = aside(checkpoint_path(self.run, step)) if self.ranks.leads else None
+        if draft:
+            sync(self.run.metrics)  # so that no checkpoint is ever ahead of them
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+        self.result.write(draft)
+        save_optimizer(self.engine, draft, skipped_in_a_row)
+        if draft:
+            keep = self.recipe.checkpoint.keep if healthy else len(saved_steps(self.run)) + 1
+            seal(self.run, draft, step, max(2, keep))
         self.ranks.wait()
-        self.saved_at = monotonic()
+        self.saved_step, self.saved_at, self.has_surplus = step, monotonic(), True
         self.seconds = self.saved_at - started
 
-    def final(self, steps: int) -> None:
-        with explain_write_errors(self.run), ExitStack() as stack:
-            draft = stack.enter_context(whole_folder(self.run.final)) if self.ranks.leads else None
+    def prune(self) -> None:
+        """Call this once the newest checkpoint's weights have proved healthy."""
+        if self.has_surplus and self.ranks.leads:
+            for old in saved_steps(self.run)[: -self.recipe.checkpoint.keep]:
+                delete_checkpoint(checkpoint_path(self.run, old))
+        self.has_surplus = False
+
+    def best(self, step: int, loss: float) -> None:
+        self._result(self.run.best, step, eval_loss=loss)
+
+    def final(self, step: int, stopped_early: bool) -> None:
+        self._result(self.run.final, step, stopped_early=stopped_early)
+
+    def _result(self, folder: Path, step: int, **facts: Any) -> None:
+        leads = self.ranks.leads
+        with results.saving(self.run, folder, step, **facts) if leads else nullcontext() as draft:
             self.result.write(draft)
             if draft:
-                (draft / "README.md").write_text(model_card(self.recipe, steps=steps))
+                (draft / "README.md").write_text(model_card(self.recipe, steps=step))
         self.ranks.wait()

@@ -1,6 +1,7 @@
 """From a plan to an engine that is ready for its next step."""
 
 import gc
+from pathlib import Path
 
 import torch
 
@@ -9,8 +10,11 @@ from launcher.errors import LaunchError
 from launcher.plan.memory import CUDA_CONTEXT
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
+from launcher.train.engine.base import Engine
+from launcher.train.engine.checkpoint import holds_master_weights, load_optimizer
+from launcher.train.engine.lean import LeanEngine
 from launcher.train.engine.ranks import Ranks, supports_fp16
-from launcher.train.engine.zero import Engine
+from launcher.train.engine.zero import ZeroEngine
 from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
 from launcher.train.self_check import Note, settle_path
@@ -33,25 +37,36 @@ def check_device(plan: Plan) -> None:
 
 
 def start_engine(
-    run: RunFolder, plan: Plan, dataset: Dataset, ranks: Ranks, note: Note
+    run: RunFolder,
+    plan: Plan,
+    dataset: Dataset,
+    ranks: Ranks,
+    note: Note,
+    checkpoint: Path | None = None,
 ) -> tuple[Engine, Plan]:
     """The engine, and the plan as the trials left it."""
     if plan.job.device == "gpu" and plan.job.recipe.run.gpu_memory != "auto":
         total = torch.cuda.get_device_properties(ranks.device).total_memory
         budget = plan.job.hardware.gpu_memory - CUDA_CONTEXT
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), ranks.device)
-    objective = load_objective(run.base, plan, ranks.device)
+    weights = run.base
+    if checkpoint and plan.job.recipe.method == "full" and not holds_master_weights(checkpoint):
+        weights = checkpoint
+    objective = load_objective(weights, plan, ranks.device)
     sample = dataset.train.sequences(0)[0]
     if plan.choices.zero < 3:
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
         plan = capture_graphs(objective, plan, ranks.device)
-        engine = Engine(objective, plan)
+        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache, which the trial filled
+        engine: Engine = (LeanEngine if plan.is_lean else ZeroEngine)(objective, plan, ranks)
     else:  # sharded weights work through the engine only, and it cannot recover from a failure
-        engine = Engine(objective, plan)
+        engine = ZeroEngine(objective, plan, ranks)
         plan = settle_path(objective, plan, sample, ranks, note)
         if ranks.any(needs_trial(plan)):
             heaviest = micro_batch(heaviest_group(plan), plan.choices.limits, ranks.device)
             engine.accumulate(heaviest, weight=0.0, is_last=False)
+    if checkpoint:
+        load_optimizer(engine, checkpoint)
     gc.freeze()  # else each full collection walks all that the libraries made, in mid-step
     return engine, plan

@@ -1,5 +1,7 @@
-"""One step and one evaluation. Neither result depends on ranks or micro-batches."""
+"""One optimizer step. Its result does not depend on ranks or micro-batches."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
 
@@ -7,46 +9,98 @@ import numpy as np
 import torch
 
 from launcher.data import Examples
+from launcher.data.steps import Steps
 from launcher.plan.hardware import peak_host_memory
 from launcher.plan.planner import Plan
 from launcher.plan.split import Group, computed_tokens, sequences_of, split_step
 from launcher.report.metrics import StepMetrics
+from launcher.train.engine.base import Engine
 from launcher.train.engine.ranks import Ranks
-from launcher.train.engine.zero import Engine
-from launcher.train.layers.packing import micro_batch
+from launcher.train.layers.packing import MicroBatch, micro_batch
 from launcher.train.schedule import learning_rate
 
-EVALUATED_AT_ONCE = 256  # examples per rank
 LOWEST_LOSS_SCALE = 2  # DeepSpeed raises on an overflow at 1
 
+Poll = Callable[[], Sequence[bool]]
 
-def train_step(
-    engine: Engine, plan: Plan, ranks: Ranks, step: int, sequences: Group
-) -> StepMetrics:
-    started = perf_counter()
-    job, limits = plan.job, plan.choices.limits
-    shares = split_step(sequences, limits, ranks.count, job.fewest_micro_batches)
-    batches = [micro_batch(group, limits, ranks.device) for group in shares[ranks.rank]]
-    targets = _targets_in(sequences)
-    rate = learning_rate(job.recipe, step, job.workload.steps)
-    # Dropout follows from these three numbers, so a checkpoint needs no random state.
-    seeds = np.random.SeedSequence([job.recipe.train.seed, step, ranks.rank])
-    while True:
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
-        (loss,) = ranks.sum([engine.step(batches, 1 / targets, rate)])
-        if isfinite(engine.grad_norm) or not _scale_was_too_high(engine, loss):
-            break
-    return StepMetrics(
-        step=step,
-        loss=loss / targets,
-        grad_norm=engine.grad_norm,
-        learning_rate=rate,
-        tokens=sum(len(sequence.ids) for sequence in sequences),
-        target_tokens=targets,
-        computed_tokens=sum(computed_tokens(group, limits) for share in shares for group in share),
-        seconds=perf_counter() - started,
-        peak_memory=ranks.highest(peak_memory(ranks.device)),
-    )
+
+@dataclass(frozen=True)
+class StepInputs:
+    batches: list[MicroBatch]  # this rank's; the counts are over all ranks
+    tokens: int
+    target_tokens: int
+    computed_tokens: int
+
+
+class Stepper:
+    """Runs steps with one wait for the device each, and prepares the next one before that wait."""
+
+    def __init__(self, engine: Engine, plan: Plan, ranks: Ranks, examples: Examples) -> None:
+        self.engine, self.plan, self.ranks, self.examples = engine, plan, ranks, examples
+        self.recipe = plan.job.recipe
+        self.steps = Steps(examples, self.recipe.train, self.recipe.data.shuffle)
+        self._prepared: dict[int, StepInputs] = {}
+
+    def train(self, step: int, poll: Poll = tuple) -> tuple[StepMetrics, list[bool]]:
+        """The step's metrics and, for each flag that `poll` gives, whether any rank raised it."""
+        started = perf_counter()
+        inputs = self._prepared.pop(step, None) or self._prepare(self.sequences(step))
+        rate = learning_rate(self.recipe, step, self.steps.total)
+        flags: list[bool] = []
+
+        def meanwhile() -> list[float]:
+            if step < self.steps.total and step + 1 not in self._prepared:
+                self._prepared[step + 1] = self._prepare(self.sequences(step + 1))
+            flags[:] = flags or poll()  # once, though fp16 may try the step again
+            return [peak_memory(self.ranks.device), *flags]
+
+        loss, grad_norm, (peaks, *raised) = self._run(step, inputs, rate, meanwhile)
+        metrics = StepMetrics(
+            step=step,
+            loss=loss,
+            grad_norm=grad_norm,
+            learning_rate=rate,
+            tokens=inputs.tokens,
+            target_tokens=inputs.target_tokens,
+            computed_tokens=inputs.computed_tokens,
+            seconds=perf_counter() - started,
+            peak_memory=int(max(peaks)),
+        )
+        return metrics, list(map(any, raised))
+
+    def measure(self, sequences: Group) -> tuple[float, float]:
+        """The loss and gradient norm of the weights as they are. It may disturb Adam's moments."""
+        return self._run(0, self._prepare(sequences), 0.0, list)[:2]
+
+    def sequences(self, step: int) -> Group:
+        return sequences_of(self.examples, self.steps.examples(step))
+
+    def _prepare(self, sequences: Group) -> StepInputs:
+        limits, ranks = self.plan.choices.limits, self.ranks
+        shares = split_step(sequences, limits, ranks.count, self.plan.job.fewest_micro_batches)
+        return StepInputs(
+            [micro_batch(group, limits, ranks.device) for group in shares[ranks.rank]],
+            sum(len(sequence.ids) for sequence in sequences),
+            targets_in(sequences),
+            sum(computed_tokens(group, limits) for share in shares for group in share),
+        )
+
+    def _run(
+        self, step: int, inputs: StepInputs, rate: float, meanwhile: Callable[[], list[float]]
+    ) -> tuple[float, float, list[list[float]]]:
+        """The loss, the gradient norm, and each rank's values from `meanwhile`."""
+        engine, batches, weight = self.engine, inputs.batches, 1 / inputs.target_tokens
+        # Dropout follows from these three numbers, so a checkpoint needs no random state.
+        seeds = np.random.SeedSequence([self.recipe.train.seed, step, self.ranks.rank])
+        while True:
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
+            losses = [engine.accumulate(batch, weight, batch is batches[-1]) for batch in batches]
+            values = [torch.stack(losses).sum(), engine.squared_norm(), *meanwhile()]
+            summed_losses, squares, *others = self.ranks.gather(values)
+            loss = sum(summed_losses) * weight
+            grad_norm = engine.update(rate, sum(squares))
+            if isfinite(grad_norm) or not _scale_was_too_high(engine, loss):
+                return loss, grad_norm, others
 
 
 def _scale_was_too_high(engine: Engine, loss: float) -> bool:
@@ -59,22 +113,7 @@ def _scale_was_too_high(engine: Engine, loss: float) -> bool:
     return retry
 
 
-@torch.no_grad()
-def evaluate(engine: Engine, plan: Plan, ranks: Ranks, examples: Examples) -> float:
-    """The mean loss per target token."""
-    limits, at_once = plan.choices.limits, EVALUATED_AT_ONCE * ranks.count
-    total, targets = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
-    engine.deepspeed.eval()
-    for first in range(0, len(examples), at_once):
-        sequences = sequences_of(examples, range(first, min(first + at_once, len(examples))))
-        targets += _targets_in(sequences)
-        for group in split_step(sequences, limits, ranks.count)[ranks.rank]:
-            total += engine.deepspeed(micro_batch(group, limits, ranks.device))
-    engine.deepspeed.train()
-    return ranks.sum([total])[0] / targets
-
-
-def _targets_in(sequences: Group) -> int:
+def targets_in(sequences: Group) -> int:
     return sum(int(sequence.targets.sum()) for sequence in sequences)
 
 

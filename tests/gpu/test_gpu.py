@@ -9,10 +9,9 @@ import pytest
 import torch
 import yaml
 
-from tests.train.harness import plain_recipe, train_here
+from tests.train.harness import plain_recipe, stop_after, train_here
 from tests.train.reference import assert_matches_plain_loop
 from tests.train.test_attention import assert_attention_is_exact
-from tests.train.test_loop import stop_after
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="needs a GPU and LAUNCH_TEST_GPU=1"
@@ -77,7 +76,7 @@ def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):
 
 
 def test_forward_and_backward_never_wait_for_the_gpu(tmp_path, monkeypatch):
-    from launcher.train.engine.zero import Engine
+    from launcher.train.engine.base import Engine
 
     accumulate, checked = Engine.accumulate, []
 

@@ -9,8 +9,8 @@ import pytest
 from launcher.errors import LaunchError
 from launcher.model.shape import model_shape
 from launcher.plan.hardware import Hardware
-from launcher.plan.memory import Job
-from launcher.plan.planner import replan
+from launcher.plan.job import Job
+from launcher.plan.planner import replan, why_8bit
 from launcher.plan.workload import Workload
 from launcher.recipe import load_recipe
 
@@ -81,11 +81,33 @@ def test_every_plan_keeps_to_its_budget(shape):
 
 def test_full_without_host_memory_is_refused_with_ways_out(shape):
     with pytest.raises(LaunchError, match=r"(?s)host memory.*--lora_rank 16.*method=qlora"):
-        replan(job(shape, "llama7b_full", host=64))
+        replan(job(shape, "llama7b_full", host=32))
+
+
+def test_auto_is_exact_adamw_where_that_fits_and_else_has_8_bit_moments(shape):
+    exact, lean = (replan(job(shape, "llama7b_full", host=host)) for host in (96, 58))
+    assert [plan.choices.optimizer for plan in (exact, lean)] == ["adamw", "adamw_8bit"]
+    assert "exact AdamW needs 92.9 GiB of host memory" in why_8bit(lean)
+    sizes = [(p.host_memory["optimizer"], p.checkpoint_bytes) for p in (exact, lean)]
+    assert [[round(n / shape.parameters, 1) for n in pair] for pair in sizes] == [[14, 12], [8, 6]]
+
+
+def test_a_resumed_run_keeps_its_optimizer_or_is_told_how_to_change_it(shape):
+    ample = replace(job(shape, "llama7b_full"), kept_optimizer="adamw_8bit")
+    assert replan(ample).choices.optimizer == "adamw_8bit"
+    with pytest.raises(LaunchError, match=r"fit:\n  train.optimizer=adamw_8bit"):
+        replan(replace(job(shape, "llama7b_full", host=58), kept_optimizer="adamw"))
+
+
+def test_two_cards_share_the_offloaded_state(shape):
+    plan = replan(job(shape, "llama7b_full", gpus=2, host=62))
+    assert (plan.choices.optimizer, plan.choices.zero) == ("adamw_8bit", 2)
 
 
 def test_a_small_card_is_told_of_qlora_and_the_method_is_never_changed(shape):
-    with pytest.raises(LaunchError, match=r"(?s)per GPU.*fit:\n  method=qlora$"):
+    with pytest.raises(
+        LaunchError, match=r"(?s)per GPU.*fit:\n  train.precision=int8\n  method=qlora$"
+    ):
         replan(job(shape, card=11))
 
 

@@ -33,7 +33,6 @@ def test_each_step_is_in_the_file_at_once_and_is_strict_json(tmp_path):
         for step, loss in enumerate([1.5, math.nan, math.inf], 1):
             log.step(metrics(step, loss))
             assert run.metrics.read_text().count("\n") == step
-        log.sync()
     lines = run.metrics.read_text().splitlines()
     rows = [json.loads(line, parse_constant=pytest.fail) for line in lines]
     assert [row["loss"] for row in rows] == [1.5, None, None]

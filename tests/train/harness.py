@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from launcher.model.shape import shape_of_folder
 from launcher.pipeline.sources import read_sources
 from launcher.plan.hardware import detect_hardware
-from launcher.plan.planner import make_plan
+from launcher.plan.planner import Plan, make_plan
 from launcher.preflight import write_repaired
 from launcher.recipe import Recipe
 from launcher.run.folder import RunFolder
@@ -61,6 +63,26 @@ def plain_recipe(folder, model_type="llama", config=None, *, train=None, data=No
     )
 
 
+def changed(recipe, **sections):
+    """The recipe with some keys of some sections replaced."""
+    new = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in sections.items()}
+    return recipe.model_copy(update=new)
+
+
+def stop_after(steps):
+    polls = count(1)
+    return lambda: next(polls) >= steps
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def use_zero(monkeypatch):
+    """Give one rank DeepSpeed's ZeRO optimizer, as several would have."""
+    monkeypatch.setattr(Plan, "is_lean", False)
+
+
 def prepare(recipe):
     run = RunFolder(recipe.output)
     run.path.mkdir(exist_ok=True)
@@ -87,6 +109,22 @@ def train_here(recipe, stop=lambda: False, change=lambda plan: plan):
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         train(recipe, run, change(plan), stop)
     return json.loads(run.plan.read_text())
+
+
+def train_on_two_ranks(recipes, folder):
+    """Train each recipe in turn, in one pair of processes."""
+    for recipe in recipes:
+        prepare(recipe)
+    (folder / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
+    command = [sys.executable, "-m", "tests.train.harness", folder / "store", folder / "recipes"]
+    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    workers = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 if __name__ == "__main__":  # one rank of several, training each prepared recipe in turn

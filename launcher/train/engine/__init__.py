@@ -1,1 +1,1 @@
-"""The optimizer and its ranks. Only this folder imports DeepSpeed."""
+"""DeepSpeed's engine, the optimizer and the ranks. Only this folder imports DeepSpeed."""

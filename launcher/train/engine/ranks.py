@@ -13,7 +13,7 @@ from deepspeed.accelerator import get_accelerator
 
 Value = TypeVar("Value")
 # The others wait while rank 0 writes or verifies a checkpoint, which can be 100 GB.
-PATIENCE = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,23 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
-        """Each value summed over all ranks. It waits for the device."""
-        parts = [torch.as_tensor(value).to(self.device, torch.float64) for value in values]
-        totals = torch.stack(parts)
-        dist.all_reduce(totals)
-        return totals.tolist()
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy to this rank's device without waiting for it."""
+        if tensor.is_cpu and self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
 
-    def highest(self, value: int) -> int:
-        box = torch.tensor(value, device=self.device)
-        dist.all_reduce(box, dist.ReduceOp.MAX)
-        return int(box)
+    def gather(self, values: Sequence[float | torch.Tensor]) -> list[list[float]]:
+        """For each value, what every rank has. It waits for the device once."""
+        own = torch.stack([self.send(torch.as_tensor(x, dtype=torch.float64)) for x in values])
+        table = own.new_zeros(len(own), self.count)
+        table[:, self.rank] = own
+        if self.count > 1:
+            dist.all_reduce(table)
+        return table.tolist()
+
+    def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
+        return [sum(column) for column in self.gather(values)]
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -64,6 +70,8 @@ def join_ranks(on_gpu: bool) -> Ranks:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if on_gpu else "gloo"
     if not dist.is_initialized():
-        dist.init_process_group(backend, timeout=PATIENCE, device_id=device if on_gpu else None)
+        dist.init_process_group(backend, timeout=TIMEOUT, device_id=device if on_gpu else None)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    # DeepSpeed would clone the world group with torch's default timeout, whatever it is told.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     return Ranks(dist.get_rank(), dist.get_world_size(), device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
 
 from launcher.plan.planner import Plan
-from launcher.train.engine.zero import deepspeed_config
+from launcher.train.engine.config import deepspeed_config
 
 
 @contextmanager
