@@ -40,6 +40,8 @@ class Traits:
     """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
     transposed_weights: bool = False
     """Linear layers store (inputs, outputs), as transformers' Conv1D does."""
+    extra_vectors: tuple[str, ...] | None = None
+    """If a layer stores Llama's tensors, those that it stores besides. See `mismatch.py`."""
 
 
 LLAMA = Blocks()
@@ -47,24 +49,27 @@ MISTRAL = Blocks(window_in_config=True)
 GEMMA_2 = Blocks(norm_offset=1, mlp_norm="pre_feedforward_layernorm")
 QWEN_3_5 = Blocks(norm_offset=1, gated_query=True)
 ONLY_MLP = Blocks(attention=False)
+QKV_BIASES = tuple(f"self_attn.{part}_proj.bias" for part in "qkv")
+QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
+MLP_NORMS = ("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")
 
 FAMILIES = {
-    "llama": Traits(LLAMA),
-    "smollm3": Traits(LLAMA),
-    "granite": Traits(LLAMA),
-    "qwen2": Traits(LLAMA),
-    "qwen3": Traits(LLAMA),
+    "llama": Traits(LLAMA, extra_vectors=()),
+    "smollm3": Traits(LLAMA, extra_vectors=()),
+    "granite": Traits(LLAMA, extra_vectors=()),
+    "qwen2": Traits(LLAMA, extra_vectors=QKV_BIASES),
+    "qwen3": Traits(LLAMA, extra_vectors=QK_NORMS),
     "qwen3_moe": Traits(LLAMA),
     "qwen3_5_text": Traits(QWEN_3_5),
     "qwen3_5_moe_text": Traits(QWEN_3_5),
     "qwen4_text": Traits(replace(ONLY_MLP, plain_norms=False, mlp_norm=None), own_mask="self_attn"),
-    "mistral": Traits(MISTRAL),
+    "mistral": Traits(MISTRAL, extra_vectors=()),
     "mixtral": Traits(MISTRAL),
     "ministral3": Traits(ONLY_MLP),
     "phi3": Traits(replace(MISTRAL, mlp_linears=("gate_up_proj", "down_proj"))),
-    "gemma": Traits(Blocks(norm_offset=1)),
-    "gemma2": Traits(GEMMA_2),
-    "gemma3_text": Traits(GEMMA_2),
+    "gemma": Traits(Blocks(norm_offset=1), extra_vectors=()),
+    "gemma2": Traits(GEMMA_2, extra_vectors=MLP_NORMS),
+    "gemma3_text": Traits(GEMMA_2, extra_vectors=QK_NORMS + MLP_NORMS),
     "gemma4_text": Traits(replace(GEMMA_2, norm_offset=0)),
     "gpt_oss": Traits(Blocks(angles_listed_twice=False)),
     "deepseek_v3": Traits(ONLY_MLP),
