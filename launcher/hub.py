@@ -29,12 +29,12 @@ def explain_hub_errors(repository: str, kind: str = "model") -> Iterator[None]:
 
     try:
         yield
-    except (OSError, errors.HTTPError, errors.HFValidationError) as error:
+    except (OSError, RuntimeError, errors.HTTPError, errors.HFValidationError) as error:
         raise Unavailable(repository, _why(error, repository, kind)) from None
 
 
 def _why(error: BaseException, repository: str, kind: str) -> str:
-    """A library's own text is not repeated, because it can hold a signed address."""
+    """The library's own message is never shown, because it can hold a signed URL."""
     from huggingface_hub import constants, errors, get_token
 
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
@@ -57,6 +57,8 @@ def _why(error: BaseException, repository: str, kind: str) -> str:
         if status == 404:
             return f"It was not found, on this machine or as a Hub {kind}. Check the spelling."
         return f"The Hub answered with status {status}. Try again later."
+    if isinstance(error, RuntimeError) or "xet" in str(error).lower():
+        return _why_xet_failed(str(error), log_in)
     if constants.HF_HUB_OFFLINE:
         return "It is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or name a folder."
     if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
@@ -65,6 +67,20 @@ def _why(error: BaseException, repository: str, kind: str) -> str:
         "It is not in the cache, and the Hub cannot be reached: this machine seems to be offline. "
         "Check the network, or download it elsewhere and name the folder."
     )
+
+
+def _why_xet_failed(text: str, log_in: str) -> str:
+    """The Hub's Xet client, which fetches large files, reports the cause only as text."""
+    if "No space left" in text or "quota exceeded" in text:
+        return "The download failed, because the disk is full. Free some space under HF_HOME."
+    found = re.search(r"\b[45]\d\d\b(?= [A-Z])", re.sub(r"\w+://\S+", "", text))
+    cause = f"The Hub's storage answered with status {found[0]}." if found else "A download failed."
+    remedy = (
+        f"To renew your access, {log_in}"
+        if found and found[0] in ("401", "403")
+        else "Try again later"
+    )
+    return f"{cause} {remedy}, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,11 @@ class Location:
 
         with explain_hub_errors(str(self.repository)), ThreadPoolExecutor(8) as pool:
             list(pool.map(fetch, names))
+
+
+def is_cached_blob(path: Path) -> bool:
+    """Whether this is a file of the Hub's cache, which is named by its hash and never rewritten."""
+    return "blobs" in path.parts[-3:-1] and bool(re.fullmatch(r"[0-9a-f]{40,64}", path.name))
 
 
 def locate(model: str) -> Location:

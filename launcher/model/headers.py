@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from launcher.errors import LaunchError
+from launcher.model.pickled import list_pickled
 from launcher.model.reading import FETCH_AGAIN, Damaged, check_start, is_id, parse_json, read_bytes
 
 # In the order that transformers prefers them.
@@ -48,8 +49,8 @@ def bits(dtype: str) -> int:
 
 def list_tensors(folder: Path, entry: str | None = None) -> dict[str, TensorInfo]:
     """Every tensor that transformers would load from `folder`. Damaged files are refused."""
-    entry = entry or next((name for name in ENTRIES if (folder / name).exists()), None)
-    if entry is None:
+    entry = entry or next((name for name in ENTRIES if (folder / name).exists()), ENTRIES[0])
+    if entry == ENTRIES[0] and not (folder / entry).exists():
         shards = any(folder.glob("*-of-*.safetensors")), any(folder.glob("*-of-*.bin"))
         name = ENTRIES[1] if shards[0] else ENTRIES[3] if shards[1] else ENTRIES[0]
         message = f"It is missing, so {folder} has no weights that can be loaded. {FETCH_AGAIN}"
@@ -91,9 +92,7 @@ def tensors_in(path: Path) -> dict[str, TensorInfo]:
             file.seek(0)
             if path.suffix == ".safetensors":
                 return _safetensors(path, file)
-            from launcher.model.pickled import list_pickled
-
-            return {name: TensorInfo(path, *place) for name, place in list_pickled(file).items()}
+            return {name: TensorInfo(path, *place) for name, place in list_pickled(path).items()}
     except Damaged as error:
         raise DamagedWeights(path.name, f"{error} {FETCH_AGAIN}") from error
     except OSError as error:

@@ -8,22 +8,30 @@ from typing import TYPE_CHECKING, Literal
 
 from launcher.hub import Location, Unavailable, locate
 from launcher.model import adapter as adapters
-from launcher.model.headers import ENTRIES, DamagedWeights, TensorInfo, list_tensors, read_index
-from launcher.model.reading import FETCH_AGAIN, is_id
-from launcher.preflight.checks import adapter
+from launcher.model.config import CONFIG, context_length, import_without_torch, text_values
+from launcher.model.headers import DamagedWeights, TensorInfo
+from launcher.model.mismatch import needs_torch
+from launcher.model.reading import FETCH_AGAIN, Json
+from launcher.preflight.checks.adapter import check_adapter_rows
 from launcher.preflight.checks.config import (
-    CONFIG,
-    check_names,
-    check_shapes,
-    dimension,
-    read_config,
+    check_config,
+    parse,
+    read_config_file,
+    uses_own_code,
+    why_untrainable,
 )
-from launcher.preflight.checks.embedding import EmbeddingPlan, check_rows, check_same_model
+from launcher.preflight.checks.embedding import (
+    EmbeddingPlan,
+    check_rows,
+    check_same_model,
+    described_rows,
+)
 from launcher.preflight.checks.generation import GENERATION, check_generation
 from launcher.preflight.checks.tokenizer import check_tokenizer, tokenizer_files
 from launcher.preflight.checks.vocabulary import FILES, TOKENIZER_JSON
+from launcher.preflight.checks.weights import check_tensors, check_weight_files, files_to_download
 from launcher.preflight.draft import Draft
-from launcher.preflight.findings import Check, Finding, Findings, Json, Refused
+from launcher.preflight.findings import Check, Finding, Findings, Refused
 from launcher.preflight.folder import FolderFiles
 from launcher.preflight.record import Record
 from launcher.run.folder import RunFolder
@@ -33,7 +41,8 @@ from launcher.tokenizer.spec import TokenizerError
 if TYPE_CHECKING:
     from launcher.recipe.schema import TokenizerSettings
 
-DEFAULT_CONTEXT = 2048  # for models that state no limit, such as Mamba and BLOOM
+
+NEEDS_TRUST = "The model needs its folder's own code. Read it, then set `trust_remote_code: true`."
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Repair:
     entry: str  # the weight file, or the index of the shards
     tensors: Mapping[str, TensorInfo]
     rows: EmbeddingPlan
+    context_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,13 +70,9 @@ class Diagnosis:
     @property
     def verdict(self) -> Literal["healthy", "repair", "refuse"]:
         severities = {finding.severity for finding in self.findings}
-        return (
-            "refuse"
-            if "refuse" in severities
-            else "repair"
-            if "repair" in severities
-            else "healthy"
-        )
+        if "refuse" in severities:
+            return "refuse"
+        return "repair" if "repair" in severities else "healthy"
 
     def raise_if_refused(self) -> None:
         for finding in self.findings:
@@ -89,17 +95,12 @@ class Diagnosis:
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        rows = self.repair.rows
-        return {
-            name: (rows.count, *tensor.shape[1:]) if name in rows.tables else tensor.shape
-            for name, tensor in self.repair.tensors.items()
-        }
+        return self.repair.rows.shapes(self.repair.tensors)
 
     @property
-    def context_length(self) -> int:
-        limit = self.tokenizer.settings.get("model_max_length")
-        stated = limit if is_id(limit) and 0 < limit < 10**8 else DEFAULT_CONTEXT
-        return dimension(self.config, "context") or stated
+    def context_length(self) -> int | None:
+        """None if the model takes sequences of any length."""
+        return self.repair.context_length
 
     def to_json(self) -> Json:
         return {
@@ -114,24 +115,29 @@ def inspect(
     *,
     trust_remote_code: bool = False,
     download_weights: bool = True,
+    must_train: bool = False,
+    avoid_torch: bool = False,
 ) -> Diagnosis:
     """Diagnose a folder or a Hub id. With a recipe's `settings`, also install its chat template.
 
-    Without `download_weights`, weights are checked only if they are already here.
+    Without `download_weights`, weights are checked only if they are already here. A model that
+    cannot be trained is refused if it `must_train`, as with `settings`. `avoid_torch` is faster,
+    but transformers may then be unable to load a model in this process.
     """
     findings = Findings()
     try:
         with _as_refusals(str(model)):
             location = locate(str(model))
-            source, training = FolderFiles.of(location.folder), settings is not None
-            if adapters.CONFIG in source and CONFIG not in source:
-                repair = _inspect_adapter(location, source, findings, training)
+            source = FolderFiles.of(location.folder)
+            is_adapter = adapters.CONFIG in source and CONFIG not in source
+            values = {} if is_adapter else read_config_file(source, findings)
+            if avoid_torch and (is_adapter or not needs_torch(values)):
+                import_without_torch()
+            if is_adapter:
+                repair = _inspect_adapter(location, source, findings, settings is not None)
             else:
-                config = read_config(source, findings)
-                check_names(config, findings, training=training, trust_code=trust_remote_code)
-                files = tokenizer_files(settings.path if settings else None, source)
-                draft = check_tokenizer(files, config, findings, settings)
-                repair = _inspect_model(location, source, config, draft, download_weights)
+                options = _Options(settings, trust_remote_code, download_weights, must_train)
+                repair = _inspect_model(location, source, values, findings, options)
     except Refused as refusal:
         return Diagnosis(str(model), (*findings, refusal.finding))
     return Diagnosis(str(model), tuple(findings), repair)
@@ -169,53 +175,52 @@ def _as_refusals(model: str) -> Iterator[None]:
         raise Refused(Check.DAMAGED_VOCABULARY, TOKENIZER_JSON, message) from error
 
 
+@dataclass(frozen=True)
+class _Options:
+    recipe: "TokenizerSettings | None"
+    trust_code: bool
+    download: bool
+    must_train: bool
+
+
 def _inspect_model(
-    location: Location, source: FolderFiles, config: Json, draft: Draft, download: bool
+    location: Location, source: FolderFiles, values: Json, findings: Findings, options: _Options
 ) -> Repair:
-    folder = location.folder
-    if download and (missing := _missing_weights(location)):
-        check_same_model(draft, dimension(config, "rows") or draft.end, CONFIG)
-        location.download(missing)
-    entry, tensors = _read_weights(folder, draft.findings, required=download)
-    if tensors:
-        check_shapes(config, tensors, entry)
-    rows = check_rows(config, tensors, entry, draft, Record.read(folder))
-    files = {CONFIG: config, GENERATION: check_generation(source, config, draft, rows.count)}
-    return Repair(folder, source, draft, draft.finish(), config, files, entry, tensors, rows)
-
-
-def _missing_weights(location: Location) -> list[str]:
-    """The files of one weight format that are still to be downloaded."""
-    entry = next((name for name in (*ENTRIES, *adapters.ENTRIES) if name in location.listing), None)
-    if entry is None:
-        return []
-    names = set(read_index(location.folder / entry).values()) if ".json" in entry else {entry}
-    if absent := sorted(names - set(location.listing)):
-        message = f"{entry} names it, and {location.repository} does not hold it."
-        raise Refused(Check.DAMAGED_WEIGHTS, absent[0], message)
-    return sorted(name for name in names if not (location.folder / name).exists())
-
-
-def _read_weights(
-    folder: Path, findings: Findings, required: bool
-) -> tuple[str, dict[str, TensorInfo]]:
-    refusals = []
-    for entry in [name for name in ENTRIES if (folder / name).exists()] or [None]:  # type: ignore[list-item]
-        try:
-            tensors = list_tensors(folder, entry)
-        except DamagedWeights as refusal:
-            refusals.append(refusal)
-            continue
-        for damage in refusals:
-            outcome = f"{entry} is used"
-            findings.repair(Check.DAMAGED_WEIGHTS, damage.file, damage.reason, "damaged", outcome)
-        return entry, tensors
-    if required or (folder / refusals[0].file).exists():
-        raise refusals[0]
-    findings.note(
-        Check.DAMAGED_WEIGHTS, ENTRIES[0], "The weights are not here, so they are unchecked."
+    folder, recipe = location.folder, options.recipe
+    own_code = uses_own_code(values, options.trust_code)
+    config = check_config(values, findings, own_code)
+    if obstacle := why_untrainable(values, config, own_code):
+        if recipe or options.must_train:
+            raise Refused(Check.ARCHITECTURE, CONFIG, obstacle)
+        findings.note(Check.ARCHITECTURE, CONFIG, obstacle)
+    elif own_code and not options.trust_code:
+        if recipe:
+            raise Refused(Check.ARCHITECTURE, CONFIG, NEEDS_TRUST)
+        findings.note(Check.ARCHITECTURE, CONFIG, NEEDS_TRUST)
+    can_build = not (obstacle or own_code)
+    draft = check_tokenizer(
+        tokenizer_files(recipe and recipe.path, source), values, findings, recipe
     )
-    return ENTRIES[0], {}
+
+    if options.download and (names := files_to_download(location)):
+        # All that the small files can show comes before the download.
+        check_same_model(draft, described_rows(config) or draft.end, CONFIG)
+        if can_build:
+            check_tensors(values, config, {}, CONFIG, findings)
+        location.download(names)
+    entry, tensors = check_weight_files(folder, findings, required=options.download)
+    rows = check_rows(values, config, tensors, entry, draft, Record.read(folder))
+    files = {
+        CONFIG: values,
+        GENERATION: check_generation(source, values, config, draft, rows.count),
+    }
+    config = parse(values, own_code)  # as repaired
+    if can_build:
+        check_tensors(values, config, rows.shapes(tensors), entry, findings)
+    context = context_length(config)
+    return Repair(
+        folder, source, draft, draft.finish(), values, files, entry, tensors, rows, context
+    )
 
 
 def _inspect_adapter(
@@ -227,26 +232,25 @@ def _inspect_adapter(
         )
         raise Refused(Check.ADAPTER, adapters.CONFIG, message)
     folder, settings = location.folder, source.settings(adapters.CONFIG, findings)
-    if missing := _missing_weights(location):
-        location.download(missing)
-    entry = adapters.weights_entry(folder)
-    tensors = list_tensors(folder, entry)
+    if names := files_to_download(location):
+        location.download(names)
+    entry, tensors = check_weight_files(folder, findings, adapters.ENTRIES)
     run = RunFolder.containing(folder)
     found = adapters.find_base(folder, run.base if run else None)
     base = found if isinstance(found, Path) else None
-    config = read_config(FolderFiles.of(base), Findings()) if base else {}
+    config = read_config_file(FolderFiles.of(base), Findings()) if base else {}
     own_tokenizer = base is None or any(name in source for name in FILES)
     files = tokenizer_files(None if own_tokenizer else str(base), source)
     draft = check_tokenizer(files, config, findings, None)
     if base:
-        adapter.check_adapter_rows(tensors, entry, base, draft)
+        check_adapter_rows(tensors, entry, base, draft)
         settings[adapters.BASE_KEY] = str(base)
     else:
         message = f"Its base, {settings.get(adapters.BASE_KEY)}, is not here and is not checked."
         findings.note(Check.ADAPTER, adapters.CONFIG, message)
     written = {adapters.CONFIG: settings}
-    count = max(dimension(config, "rows") or 0, draft.end)
+    count = max(text_values(config).get("vocab_size") or 0, draft.end)
     if GENERATION in source:
-        written[GENERATION] = check_generation(source, {}, draft, count)
+        written[GENERATION] = check_generation(source, {}, None, draft, count)
     rows = EmbeddingPlan(count, count, {}, {}, frozenset(), frozenset())
     return Repair(folder, source, draft, draft.finish(), config, written, entry, tensors, rows)

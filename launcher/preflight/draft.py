@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 import tokenizers
 
 from launcher.files import json_bytes
+from launcher.model.reading import Json
 from launcher.preflight.checks.vocabulary import MERGES, MODEL, TOKENIZER_JSON, VOCAB, Vocabulary
-from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.findings import Check, Findings, Refused
 from launcher.preflight.folder import FolderFiles
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import merges_file, merges_of
 from launcher.tokenizer.spec import added_token, build, is_byte_level, new_spec, vocabulary
+from launcher.tokenizer.value import PROCESSOR_TEMPLATE
 
 SETTINGS = "tokenizer_config.json"
 NAMES_MAP = "special_tokens_map.json"
 ADDED = "added_tokens.json"
-PROCESSOR = "post_processor"
+POST_PROCESSOR = "post_processor"
 WIDEST_GAP = 2**16
 
 
@@ -27,6 +29,7 @@ class Draft:
     settings: Json
     findings: Findings
     templates: dict[str, bytes] = field(default_factory=dict)  # the .jinja files
+    processor_template: bytes | None = None  # chat_template.json, if it holds another template
     new_ids: set[int] = field(default_factory=set)  # tokens that the source did not have
     needed_ids: set[int] = field(default_factory=set)  # tokens that the model must be able to learn
     marker_ids: set[int] = field(default_factory=set)  # tokens that a chat template prints
@@ -43,21 +46,23 @@ class Draft:
         self._stored = self._signature() if self.vocabulary.origin == TOKENIZER_JSON else None
 
     def _signature(self) -> Json:
-        """What an edit can change. It is far cheaper to compare than the whole vocabulary."""
+        """The spec with its vocabulary reduced to a length: a cheap way to notice edits."""
         model = self.spec["model"]
         sizes = {key: len(v) if isinstance(v, dict | list) else v for key, v in model.items()}
         return {part: json.dumps(v) for part, v in (self.spec | {"model": sizes}).items()}
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
-        """The spec as a working tokenizer. A build is slow, so it is kept while it is right."""
+        """The spec as a working tokenizer. Building is slow, so it is cached until an edit."""
         now = self._signature()
         try:
-            if self._built is None or self._built[0] | {PROCESSOR: ""} != now | {PROCESSOR: ""}:
+            if self._built is None or self._built[0] | {POST_PROCESSOR: ""} != now | {
+                POST_PROCESSOR: ""
+            }:
                 self._built = now, build(self.spec)
             elif self._built[0] != now:
                 bare = new_spec({"type": "BPE", "vocab": {}, "merges": []})
-                bare[PROCESSOR] = self.spec[PROCESSOR]
+                bare[POST_PROCESSOR] = self.spec[POST_PROCESSOR]
                 self._built[1].post_processor = build(bare).post_processor
                 self._built = now, self._built[1]
         except ValueError as error:
@@ -101,6 +106,8 @@ class Draft:
     def finish(self) -> Tokenizer:
         source, sound = self.source, self.vocabulary.sound
         files = dict(self.templates)
+        if self.processor_template:
+            files[PROCESSOR_TEMPLATE] = self.processor_template
         if self._signature() == self._stored:
             files[TOKENIZER_JSON] = source.contents[TOKENIZER_JSON]
         else:

@@ -5,8 +5,8 @@ from enum import Enum
 from typing import Any, Literal
 
 from launcher.errors import LaunchError
+from launcher.model.reading import Json
 
-Json = dict[str, Any]
 Severity = Literal["note", "repair", "refuse"]
 
 
@@ -29,7 +29,7 @@ class Check(Enum):
         "Old names are replaced. A run refuses a model that it cannot load.",
     )
     MISSING_VOCABULARY = (
-        "There is no vocabulary file, or only half of `vocab.json` and `merges.txt`.",
+        "There is no vocabulary file, half of `vocab.json` and `merges.txt`, or no split rule.",
         "transformers would fail, or load a tokenizer of a few tokens without a word.",
         "Refused. `tokenizer.path` can name the tokenizer.",
     )
@@ -59,7 +59,7 @@ class Check(Enum):
         "`PreTrainedTokenizerFast` is named. A note where the model type overrules any class.",
     )
     CONVERTED_VOCABULARY = (
-        "There is only a SentencePiece model, a tiktoken file, or a pair with no split rule.",
+        "There is only a SentencePiece model, a tiktoken file or a `tekken.json`.",
         "Each reader would convert it in its own way, and leading spaces would get other ids.",
         "A `tokenizer.json` that gives the same ids is written beside it.",
     )
@@ -138,10 +138,15 @@ class Check(Enum):
         "Loading would fail, after the wait for a GPU.",
         "Refused, unless the folder holds sound weights in the other format.",
     )
+    OLD_WEIGHTS_FORMAT = (
+        "A `.bin` file is in the format of PyTorch before 1.6.",
+        "torch would refuse to load it.",
+        "The weights are written as safetensors. Nothing in the file is run.",
+    )
     WEIGHTS_MISMATCH = (
         "A tensor or the output head is missing, or a shape is not what `config.json` says.",
-        "Loading would fail, or part of the model would start from noise or be dropped.",
-        "Refused.",
+        "Loading would fail, or part of the model would start from random values or be dropped.",
+        "Refused. A note names any other tensors that the model does not use.",
     )
     ADAPTER = (
         "The folder is an adapter that lacks its new tokens' rows, or its base model.",
@@ -197,6 +202,11 @@ class Refused(LaunchError):
     def __init__(self, check: Check, file: str, message: str) -> None:
         super().__init__(f"{file}: {message}")
         self.finding = Finding(check, "refuse", file, message)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's complaint, short enough to quote in a finding."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".") + "."
 
 
 def reference() -> str:

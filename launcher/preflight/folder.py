@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.files import json_bytes
-from launcher.model.reading import FETCH_AGAIN, Damaged, parse_settings, read_bytes
-from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.model.reading import FETCH_AGAIN, Damaged, Json, parse_settings, read_bytes
+from launcher.preflight.findings import Check, Findings, Refused
 
 
 @dataclass(frozen=True)

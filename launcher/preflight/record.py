@@ -5,14 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from launcher.errors import LaunchError
-from launcher.files import json_bytes
+from launcher.files import LARGE_FILE, digest, json_bytes
 from launcher.model.headers import ENTRIES
-from launcher.model.reading import Damaged, is_id, parse_settings, read_bytes
-from launcher.preflight.findings import Check, Json, Refused
+from launcher.model.reading import Damaged, Json, is_id, parse_settings, read_bytes
+from launcher.preflight.findings import Check, Refused
 from launcher.tokenizer.value import FILE_NAMES
 
 RECORD = "repair_record.json"
-ALWAYS_HASHED = 64 * 2**20  # a larger file is trusted while its size and time are the same
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,8 @@ class Record:
 
 def stamp(path: Path) -> Json:
     status = path.stat()
-    time = {"modified": status.st_mtime_ns} if status.st_size > ALWAYS_HASHED else {}
-    return {"size": status.st_size, "xxh3": _digest(path), **time}
-
-
-def _digest(path: Path) -> str:
-    import hashlib
-
-    import xxhash
-
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    time = {"modified": status.st_mtime_ns} if status.st_size > LARGE_FILE else {}
+    return {"size": status.st_size, "xxh3": digest(path), **time}
 
 
 def _differences(folder: Path, stamps: Mapping[str, Json]) -> list[str]:
@@ -70,7 +60,7 @@ def _differences(folder: Path, stamps: Mapping[str, Json]) -> list[str]:
             continue
         status = path.stat()
         if status.st_size != recorded.get("size") or (
-            status.st_mtime_ns != recorded.get("modified") and _digest(path) != recorded.get("xxh3")
+            status.st_mtime_ns != recorded.get("modified") and digest(path) != recorded.get("xxh3")
         ):
             changes.append(f"{path} has changed")
     return changes
@@ -82,14 +72,14 @@ def rows_to_train(folder: Path) -> list[int]:
 
 
 def verify_unchanged(folder: Path) -> None:
-    """Refuse a repaired folder whose weights were rewritten, as a hard link lets its source do."""
+    """Refuse a repaired folder whose weight files have changed."""
     files = Record.read(folder).files
     weights = {name: files[name] for name in files if name.endswith((".safetensors", ".bin"))}
     if changes := _differences(folder, weights):
         raise LaunchError(
-            f"{changes[0]} since the run began. It is linked to the source model's file, so "
-            "rewriting that in place changes it too. Put the original weights back, or start "
-            "again with a new `output`."
+            f"{changes[0]} since the run began. If it is a hard link, rewriting the source "
+            "model's file changed it too. Put the original weights back, or start again with a "
+            "new `output`."
         )
 
 

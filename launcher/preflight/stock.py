@@ -1,73 +1,91 @@
-"""What stock AutoTokenizer would make of a folder, predicted without importing it.
+"""Questions for transformers' tokenizer classes.
 
-transformers 5 rebuilds a tokenizer from its class, keeping only the vocabulary and the merges.
-The common classes' rules are restated here, and a test holds them to the real library.
+transformers 5 rebuilds a tokenizer from its class, and keeps only the vocabulary and the merges.
 """
 
-from launcher.preflight import installed
-from launcher.preflight.findings import Json
-from launcher.preflight.installed import GENERIC
-from launcher.tokenizer.byte_level import splitter
-from launcher.tokenizer.spec import is_byte_level
+import inspect
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-END = "<|endoftext|>"
-LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-GPT2_NAMES = {"bos_token": END, "eos_token": END, "unk_token": END}
-DEFAULT_NAMES: dict[str, dict[str, str]] = {
-    "LlamaTokenizer": LLAMA_NAMES,
-    "CodeLlamaTokenizer": LLAMA_NAMES,
-    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad")},
-    "GPT2Tokenizer": GPT2_NAMES,
-    "GPTNeoXTokenizer": GPT2_NAMES | {"pad_token": "<|padding|>"},
-    "Qwen2Tokenizer": {"eos_token": END, "unk_token": END, "pad_token": END},
-}
-SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
-AS_STORED = {"PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", "BloomTokenizer"}
+from launcher.model.config import quietly, registered_tokenizer
+from launcher.model.reading import Json
+from launcher.tokenizer.spec import is_byte_level, library_errors
+
+GENERIC = "PreTrainedTokenizerFast"
+AS_STORED = ("TokenizersBackend", "PythonBackend", "PreTrainedTokenizer", "MistralCommonBackend")
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
-def is_known(name: str) -> bool:
-    name = name.removesuffix("Fast")
-    return name in {*AS_STORED, *DEFAULT_NAMES, *installed.tokenizer_classes().values()}
+def find_class(name: str) -> Any:
+    """transformers' tokenizer class of this name, or None."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    is_tokenizer = name.isidentifier() and name.endswith(("Tokenizer", "TokenizerFast", "Backend"))
+    with quietly():
+        return tokenizer_class_from_name(name) if is_tokenizer else None
 
 
-def class_used(declared: str | None, model_type: str, spec: Json | None = None) -> str:
+def respelled(name: str) -> str:
+    """The class that `name` means, if it differs only by case, as LLaMATokenizer does."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    known = {
+        found.lower(): found
+        for found in (*TOKENIZER_MAPPING_NAMES.values(), "LlamaTokenizer")
+        if found
+    }
+    return known.get(name.lower().removesuffix("fast"), name)
+
+
+def class_used(declared: str | None, config: Json, spec: Json | None = None) -> str:
     """The class that AutoTokenizer picks; GENERIC for any that reads tokenizer.json as stored."""
-    registered = installed.tokenizer_classes().get(model_type, GENERIC)
-    generic = {*AS_STORED, "MistralCommonBackend"}
-    name = (declared or registered).removesuffix("Fast")
-    if model_type in installed.overruling_types():
-        name = registered.removesuffix("Fast")
-    elif (model_type in installed.tokenizer_classes() and registered in generic) or (
-        name == "LlamaTokenizer" and declared and spec and is_byte_level(spec)
-    ):
+    registered, forced = registered_tokenizer(config)
+    name = ((registered if forced else declared or registered) or GENERIC).removesuffix("Fast")
+    misnamed = name == "LlamaTokenizer" and declared and spec and is_byte_level(spec)
+    if not forced and (registered in AS_STORED or misnamed):
         return GENERIC
-    return name if is_known(name) and name not in generic else GENERIC
+    found = None if name in AS_STORED else find_class(name)
+    return name if found and found.__name__ not in AS_STORED else GENERIC
 
 
-def rebuilt(spec: Json, name: str, settings: Json) -> Json | None:
-    """`spec` as the class `name` rebuilds it; None if only the real class can tell."""
-    if name not in DEFAULT_NAMES or "merges" not in spec["model"]:
+def default_tokens(name: str) -> dict[str, str]:
+    """The special tokens that a class assumes where the settings name none."""
+    parameters = inspect.signature(find_class(name).__init__).parameters
+    defaults = {role: parameters[role].default for role in ROLES if role in parameters}
+    return {role: text for role, text in defaults.items() if isinstance(text, str)}
+
+
+def _flags(settings: Json) -> Json:
+    """The settings that can change a class's rules, such as add_prefix_space and legacy."""
+    return {key: value for key, value in settings.items() if isinstance(value, bool)}
+
+
+def byte_level_rules(name: str, settings: Json) -> Json | None:
+    """The normalizer and pre-tokenizer that a class gives a vocab.json, if it is byte-level."""
+    try:
+        with quietly():
+            spec = json.loads(find_class(name)(**_flags(settings)).backend_tokenizer.to_str())
+    except Exception:  # noqa: BLE001  It is unknown, or cannot be built without its files.
         return None
-    prefix = settings.get("add_prefix_space")
-    model = {"type": "BPE", **{key: spec["model"][key] for key in ("vocab", "merges")}}
-    normalizer: Json | None = None
-    split: Json | None = None
-    if name in SENTENCEPIECE_CLASSES:
-        model |= {"fuse_unk": True, "byte_fallback": True}
-    if name == "GemmaTokenizer":
-        normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-    elif name in SENTENCEPIECE_CLASSES:
-        always = name == "LlamaTokenizer" and settings.get("legacy")
-        scheme = "never" if prefix is False else "always" if always else "first"
-        split = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-    else:
-        normalizer = None if name == "GPT2Tokenizer" else {"type": "NFC"}
-        split = splitter("qwen" if name == "Qwen2Tokenizer" else "gpt2", bool(prefix))
-    return spec | {"model": model, "normalizer": normalizer, "pre_tokenizer": split}
+    rules = {part: spec[part] for part in ("normalizer", "pre_tokenizer")}
+    return rules if is_byte_level(spec) else None
 
 
-def apply_class_rules(spec: Json, name: str, settings: Json) -> bool:
-    """Give a bare vocab.json and merges.txt the rules of their class, if they are known."""
-    rules = None if name in SENTENCEPIECE_CLASSES else rebuilt(spec, name, settings)
-    spec.update(rules or {})
-    return rules is not None
+def class_ids(
+    name: str, content: bytes, settings: Json, texts: Sequence[str]
+) -> list[list[int]] | None:
+    """The ids that a class gives with `content` as its tokenizer.json. None if it fails."""
+    try:
+        with TemporaryDirectory() as folder, quietly(), library_errors():
+            Path(folder, "tokenizer.json").write_bytes(content)
+            Path(folder, "tokenizer_config.json").write_text(json.dumps(_flags(settings)))
+            return encode(find_class(name).from_pretrained(folder), texts)
+    except Exception:  # noqa: BLE001  Any failure is the answer.
+        return None
+
+
+def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]

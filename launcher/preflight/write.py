@@ -1,29 +1,31 @@
 """Writing the sound folder, whole or not at all, and never through a link into the source."""
 
+import errno
 import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.files import json_bytes, whole_folder
+from launcher.hub import is_cached_blob
+from launcher.model import adapter as adapters
 from launcher.model.companions import read_companions
 from launcher.model.headers import ENTRIES
+from launcher.model.pickled import is_legacy
 from launcher.model.reading import parse_json
+from launcher.model.writer import write_file, write_shards
 from launcher.preflight.checks.embedding import EmbeddingPlan
 from launcher.preflight.checks.tokenizer import compare_with_sentencepiece
 from launcher.preflight.diagnosis import Diagnosis, Repair
-from launcher.preflight.findings import Findings, Json
+from launcher.preflight.findings import Findings
 from launcher.preflight.proof import prove
 from launcher.preflight.record import RECORD, Record, stamp
-from launcher.preflight.tables import rewrite
+from launcher.preflight.tables import with_values
 from launcher.tokenizer.value import FILE_NAMES
-
-FICLONE = 0x40049409  # Linux's request for a copy that shares blocks until either side is written
 
 
 def write_repaired(
@@ -32,8 +34,12 @@ def write_repaired(
     *,
     used_ids: Iterable[int] = (),
     sample_texts: Sequence[str] = (),
+    link_weights: bool = False,
 ) -> Diagnosis:
-    """Write and prove the folder. Blank rows among `used_ids` are initialised too."""
+    """Write and prove the folder. Blank rows among `used_ids` are initialised too.
+
+    With `link_weights`, a local model's files are hard-linked. Rewriting them then changes `out`.
+    """
     repair, out = diagnosis.repair, Path(out).expanduser().resolve()
     _check_target(diagnosis, out)
     draft = repair.draft
@@ -43,14 +49,15 @@ def write_repaired(
         rows = rows.needing({int(id_) for id_ in used_ids}, draft)
     compare_with_sentencepiece(draft, sample_texts, "your data")
     try:
-        with whole_folder(out) as folder, ThreadPoolExecutor(1) as pool:
+        with whole_folder(out) as folder:
             _write_small_files(repair, folder)
-            # The weights are linked and hashed while transformers is being imported.
-            weights = pool.submit(_write_weights, repair, rows, folder)
             prove(folder, repair.tokenizer, sample_texts, draft.overruled, findings)
-            _write_record(repair, rows, folder, weights.result())
+            _write_weights(repair, rows, folder, link_weights)
+            _write_record(repair, rows, folder)
     except OSError as error:
-        remedy = "Free some space, or choose another folder."
+        remedy = "Choose another folder."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space, or share the source's weights with `run.link_weights: true`."
         raise LaunchError(f"{out}: cannot be written ({error.strerror}). {remedy}") from error
     return replace(diagnosis, findings=tuple(findings), outcome=replace(repair, rows=rows))
 
@@ -72,58 +79,57 @@ def _write_small_files(repair: Repair, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _write_weights(
-    repair: Repair, rows: EmbeddingPlan, folder: Path
-) -> dict[str, tuple[Json, Json]]:
-    """Link or rewrite each file, and return its stamps: the source's, and the result's."""
-    edits = rows.edits(repair.draft)
-    edited = {repair.tensors[name].file for name in edits}
-    stamps = {}
-    for path in sorted({tensor.file for tensor in repair.tensors.values()}):
-        target, before = folder / path.name, stamp(path)
-        if path in edited:
-            rewrite(path, target, repair.tensors, edits)
+def _write_weights(repair: Repair, rows: EmbeddingPlan, folder: Path, link: bool) -> None:
+    """Only the files whose rows change are written anew, unless they are pickles."""
+    tensors, paths = repair.tensors, _weight_files(repair)
+    edited = {n: with_values(tensors[n], values) for n, values in rows.edits(repair.draft).items()}
+    if any(map(is_legacy, paths)) or (edited and paths[0].suffix == ".bin"):
+        stem = "adapter_model" if repair.entry in adapters.ENTRIES else "model"
+        return write_shards({**tensors, **edited}.items(), folder, stem)
+    for path in paths:
+        held = [name for name, tensor in tensors.items() if tensor.file == path]
+        if edited.keys() & held:
+            write_file(folder / path.name, {name: edited.get(name, tensors[name]) for name in held})
         else:
-            link(path, target)
-        stamps[path.name] = before, stamp(target) if path in edited else before
+            _copy(path.resolve(), folder / path.name, link)
     if repair.entry.endswith(".json"):
         content = (repair.folder / repair.entry).read_bytes()
         index = parse_json(content)
-        metadata = index.get("metadata")
-        if rows.count > rows.stored or not isinstance(metadata, dict):  # transformers needs it
-            grown = sum(t.tensor.nbytes // rows.stored for t in rows.tables.values())
-            size = sum(tensor.nbytes for tensor in repair.tensors.values())
-            index["metadata"] = {"total_size": size + grown * (rows.count - rows.stored)}
-            content = json_bytes(index)
+        if rows.count > rows.stored or not isinstance(index.get("metadata"), dict):
+            size = sum(tensor.nbytes for tensor in {**tensors, **edited}.values())
+            content = json_bytes(
+                index | {"metadata": {"total_size": size}}
+            )  # transformers needs it
         (folder / repair.entry).write_bytes(content)
-    return stamps
+    return None
 
 
-def link(source: Path, target: Path) -> None:
-    """A reflink, else a hard link, else a copy. Any of them outlives the source."""
-    source = source.resolve()
-    with suppress(OSError), source.open("rb") as old, target.open("wb") as new:
-        fcntl.ioctl(new, FICLONE, old.fileno())
-        status = source.stat()
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-        return
-    target.unlink(missing_ok=True)
+def _weight_files(repair: Repair) -> list[Path]:
+    return sorted({tensor.file for tensor in repair.tensors.values()})
+
+
+def _copy(source: Path, target: Path, link: bool) -> None:
+    """A reflink, else a hard link to a file that nobody will rewrite, else a copy."""
+    before = source.stat()
     try:
-        os.link(source, target)
+        with source.open("rb") as old, target.open("wb") as new:
+            fcntl.ioctl(new, fcntl.FICLONE, old.fileno())
     except OSError:
-        shutil.copy2(source, target)
+        target.unlink(missing_ok=True)
+        if link or is_cached_blob(source):
+            with suppress(OSError):  # on another file system, for one
+                return target.hardlink_to(source)
+        shutil.copyfile(source, target)
+    if source.stat().st_mtime_ns != before.st_mtime_ns:
+        raise LaunchError(f"{source}: changed while it was being copied. Run this again.")
+    return os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _write_record(
-    repair: Repair, rows: EmbeddingPlan, folder: Path, weights: dict[str, tuple[Json, Json]]
-) -> None:
-    small = [
-        path for path in sorted(folder.iterdir()) if path.is_file() and path.name not in weights
-    ]
-    files = {path.name: stamp(path) for path in small} | {n: s[1] for n, s in weights.items()}
-    read = sorted({*repair.settings_files, *FILE_NAMES, repair.entry, ENTRIES[0]} - weights.keys())
-    source_files = {n: stamp(repair.folder / n) for n in read if (repair.folder / n).is_file()}
-    source_files |= {name: stamps[0] for name, stamps in weights.items()}
+def _write_record(repair: Repair, rows: EmbeddingPlan, folder: Path) -> None:
+    files = {path.name: stamp(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    read = {*repair.settings_files, *FILE_NAMES, repair.entry, ENTRIES[0]}
+    paths = sorted({*(repair.folder / name for name in read), *_weight_files(repair)})
+    source_files = {path.name: stamp(path) for path in paths if path.is_file()}
     record = Record(sorted(rows.to_train), sorted(rows.untrained), files, source_files)
     earlier = Record.read(repair.folder)
     if replace(record, source_files=earlier.source_files) == earlier:

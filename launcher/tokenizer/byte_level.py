@@ -1,10 +1,7 @@
-"""Byte-level BPE in its other forms: vocab.json with merges.txt, and tiktoken's rank files."""
+"""Byte-level BPE as vocab.json with merges.txt, and the common rules that split text first."""
 
-import base64
-import re
-from dataclasses import dataclass
-
-from launcher.tokenizer.spec import Json, new_spec
+from launcher.model.reading import Json
+from launcher.tokenizer.spec import new_spec
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -21,25 +18,22 @@ SPLIT_RULES = {
         rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
     ),
 }
-# A rank file does not store its split rule. The published ones are told apart by their size.
-RULE_BY_SIZE = {50256: "gpt2", 50280: "gpt2", 151643: "qwen", 199998: "o200k", 200000: "o200k"}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-LONGEST_TOKEN = 4096
 Merges = list[list[str]]
 
 
-def splitter(rule: str, prefix_space: bool = False) -> Json:
-    pattern = SPLIT_RULES[rule]
-    to_bytes = BYTE_LEVEL | {"add_prefix_space": prefix_space, "use_regex": pattern is None}
+def splitter(pattern: str | None) -> Json:
+    """The pre-tokenizer for a regular expression, or with None for GPT-2's."""
+    to_bytes = BYTE_LEVEL | {"use_regex": pattern is None}
     if pattern is None:
         return to_bytes
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
     return {"type": "Sequence", "pretokenizers": [split | {"invert": False}, to_bytes]}
 
 
-def from_pair(vocab: dict[str, int], merges: Merges, rule: str = "gpt2") -> Json:
+def from_pair(vocab: dict[str, int], merges: Merges, pattern: str | None = None) -> Json:
     spec = new_spec({"type": "BPE", "vocab": vocab, "merges": merges})
-    return spec | {"pre_tokenizer": splitter(rule), "decoder": dict(BYTE_LEVEL)}
+    return spec | {"pre_tokenizer": splitter(pattern), "decoder": dict(BYTE_LEVEL)}
 
 
 def parse_merges(content: bytes) -> Merges:
@@ -57,46 +51,3 @@ def merges_of(spec: Json) -> Merges:
 
 def merges_file(merges: Merges) -> bytes:
     return "".join(["#version: 0.2\n", *(f"{left} {right}\n" for left, right in merges)]).encode()
-
-
-def is_rank_file(content: bytes) -> bool:
-    return re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", content) is not None
-
-
-@dataclass(frozen=True)
-class RankFile:
-    """A tiktoken file. A token's rank is both its id and the order of its merge."""
-
-    ordinary: dict[str, int]
-
-    @classmethod
-    def parse(cls, content: bytes) -> "RankFile":
-        visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-        hidden = [byte for byte in range(256) if byte not in visible]
-        stand_ins = {byte: 256 + place for place, byte in enumerate(hidden)}
-        lines = [line.split() for line in content.splitlines() if line.strip()]
-        vocab = {
-            base64.b64decode(token, validate=True).decode("latin-1").translate(stand_ins): int(rank)
-            for token, rank in lines
-        }
-        if len(vocab) != len(lines) or sum(len(token) == 1 for token in vocab) != 256:
-            raise ValueError("a token is repeated, or a single byte is missing")
-        if max(map(len, vocab)) > LONGEST_TOKEN:
-            raise ValueError(f"a token is longer than the limit of {LONGEST_TOKEN} bytes")
-        return cls(vocab)
-
-    @property
-    def rule(self) -> str:
-        return RULE_BY_SIZE.get(len(self.ordinary), "cl100k")
-
-    def spec(self) -> Json:
-        vocab = dict(self.ordinary)
-        ranked = sorted(
-            (rank, vocab[token[:cut]], [token[:cut], token[cut:]])
-            for token, rank in vocab.items()
-            for cut in range(1, len(token))
-            if token[:cut] in vocab and token[cut:] in vocab
-        )
-        spec = from_pair(vocab, [merge[-1] for merge in ranked], self.rule)
-        spec["model"]["ignore_merges"] = True  # tiktoken looks a whole word up first
-        return spec

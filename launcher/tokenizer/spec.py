@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-Json = dict[str, Any]
+from launcher.model.reading import Json
+
 MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 

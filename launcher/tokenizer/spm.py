@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import normalizers
 
-from launcher.tokenizer.spec import Json, added_token, library_errors, new_spec
+from launcher.model.reading import Json
+from launcher.tokenizer.spec import added_token, library_errors, new_spec
 
 PROTO: Any = sentencepiece_model_pb2  # its classes are made at run time
 ModelProto, TrainerSpec = PROTO.ModelProto, PROTO.TrainerSpec

@@ -10,12 +10,14 @@ from typing import Any
 
 import tokenizers
 
+PROCESSOR_TEMPLATE = "chat_template.json"
 FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",

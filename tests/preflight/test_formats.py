@@ -1,6 +1,7 @@
 """Every form of vocabulary gives the ids of the library that defines it."""
 
 import base64
+import hashlib
 import io
 import json
 import random
@@ -13,7 +14,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from launcher.preflight import inspect, inspect_tokenizer
 from launcher.recipe.schema import TokenizerSettings
-from launcher.tokenizer import Tokenizer
+from launcher.tokenizer import Tokenizer, ranks
 from launcher.tokenizer.probes import PROBES
 from tests.preflight import folders
 from tests.preflight.helpers import (
@@ -23,9 +24,19 @@ from tests.preflight.helpers import (
     stock_tokenizer,
     written,
 )
-from tests.preflight.vocabularies import corpus, split_digits, train_byte_level
+from tests.preflight.vocabularies import corpus, split_digits, tekken_file, train_byte_level
 from tests.tiny import SHARED
 
+HAN_APART = [
+    r"[\p{Han}]+",
+    r" ?[\p{Lu}&&[^\p{Han}]]*[\p{Ll}\p{Lo}&&[^\p{Han}]]+",
+    r"\p{N}",
+    r"[\s\S]",
+]
+POSSESSIVE = [  # cl100k_base, as tiktoken spells it
+    *(r"'(?i:[sdmt]|ll|ve|re)", r"[^\r\n\p{L}\p{N}]?+\p{L}++", r"\p{N}{1,3}+"),
+    *(r" ?[^\s\p{L}\p{N}]++[\r\n]*+", r"\s++$", r"\s*[\r\n]", r"\s+(?!\S)", r"\s"),
+]
 SYMBOLS = [[], ["<sep>", "[a.b]"], ["\n", "\n\n", "<sep>"], ["the", "▁▁", "7", "\uff21"]]
 
 
@@ -86,33 +97,86 @@ def test_any_sentencepiece_model_converts(seed, tmp_path):
             assert found == expected, text
 
 
-def test_a_rank_file_gives_tiktokens_ids(tmp_path):
+def ranked_tokens():
+    """Pairs that straddle what some split rules separate, so that a wrong rule changes ids."""
+    words = {f" {word}"[:cut] for line in corpus() for word in line.split() for cut in range(2, 7)}
+    pairs = [b"12", b"34", b"1234", b"\n\n", b" \n", b"  ", b"tH", b" \xe6", b"\x8c\xe6", b"'s"]
+    longer = sorted({word.encode() for word in words} - {*pairs}, key=lambda w: (len(w), w))
+    return [*(bytes([byte]) for byte in range(256)), *pairs, *longer][:400]
+
+
+def rank_folder(**files):
     folder = folders.byte_level_folder()
-    words = {
-        word[:cut].encode()
-        for line in corpus()
-        for word in (f" {w}" for w in line.split())
-        for cut in range(2, 7)
-    }
-    tokens = [bytes([byte]) for byte in range(256)] + sorted(words, key=lambda w: (len(w), w))
-    ranks = {token: rank for rank, token in enumerate(tokens[:400])}
-    folder.files["tokenizer.model"] = b"".join(
-        b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()
-    )
+    lines = (b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(ranked_tokens()))
+    folder.files |= {"tiktoken.model": b"".join(lines), **files}
     folder.remove("tokenizer.json", "tokenizer_config.json")
     folder.set_ids(bos_token_id=400, eos_token_id=402)
-    out = repaired(written(folder, tmp_path / "source"), tmp_path / "out")
+    return folder
 
-    pattern = (  # cl100k_base, as tiktoken spells it
-        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*"
-        r"|\s*[\r\n]|\s+(?!\S)|\s+"
-    )
-    theirs = tiktoken.Encoding("test", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+
+def tiktoken_ids(pattern, tokens):
+    ids = {token: rank for rank, token in enumerate(tokens)}
+    encoding = tiktoken.Encoding("test", pat_str=pattern, mergeable_ranks=ids, special_tokens={})
+    texts = [*PROBES, "a \n b  \n", *random_texts(random.Random(0))]
+    return {text: encoding.encode(text) for text in texts}
+
+
+@pytest.mark.parametrize("parts", [HAN_APART, POSSESSIVE])
+@pytest.mark.parametrize(
+    "code", ["class Own:\n    pat_str = '|'.join({parts})", "PAT_STR = {pattern!r}"]
+)
+def test_a_rank_file_is_split_by_the_rule_in_its_folders_code(parts, code, tmp_path):
+    pattern = "|".join(parts)
+    code = "raise SystemExit\n" + code.format(parts=parts, pattern=pattern)
+    folder = rank_folder(**{"tokenization_own.py": code.encode()})
+    out = repaired(written(folder, tmp_path / "source"), tmp_path / "out")
     ours = stock_tokenizer(out)
-    for text in [*PROBES, *random_texts(random.Random(0))]:
-        assert ours.encode(text, add_special_tokens=False) == theirs.encode(text)
+    for text, ids in tiktoken_ids(pattern, ranked_tokens()).items():
+        assert ours.encode(text, add_special_tokens=False) == ids, text
     assert (ours.bos_token_id, ours.eos_token_id) == (400, 402)
     assert inspect(out).verdict == "healthy"
+
+
+def test_a_published_rank_file_is_known_by_its_checksum(tmp_path, monkeypatch):
+    folder = rank_folder()
+    checksum = hashlib.sha256(folder.files["tiktoken.model"]).hexdigest()
+    monkeypatch.setitem(ranks.PUBLISHED, checksum[:16], "cl100k")
+    backend = inspect(written(folder, tmp_path)).tokenizer.backend
+    pattern = "|".join(POSSESSIVE).replace(r"\s++$|", "")
+    for text, ids in tiktoken_ids(pattern, ranked_tokens()).items():
+        assert backend.encode(text, add_special_tokens=False).ids == ids
+
+
+@pytest.mark.parametrize("code", [b"pat_str = make()", b"pat_str = 'a'\nOLD_PAT_STR = 'b'", b"("])
+def test_a_rank_file_with_no_clear_rule_is_refused(code, tmp_path):
+    finding = refusal(written(rank_folder(**{"tokenization_own.py": code}), tmp_path))
+    assert (finding.code, finding.file) == ("missing-vocabulary", "tiktoken.model")
+
+
+def test_a_pair_with_no_known_rule_is_refused(tmp_path):
+    folder = folders.gpt2_folder()
+    folder.remove("tokenizer.json")
+    folder.set_tokenizer(tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
+    assert "how text is split" in refusal(written(folder, tmp_path)).message
+
+
+@pytest.mark.parametrize("listed", [None, ["<unk>", "<s>", "</s>", "[THINK]"]])
+def test_tekken_json_gives_tiktokens_ids_after_its_special_tokens(listed, tmp_path):
+    folder, pattern = folders.byte_level_folder(), "|".join(HAN_APART)
+    folder.remove("tokenizer.json", "tokenizer_config.json")
+    folder.set_ids(bos_token_id=1, eos_token_id=2)
+    folder.files["tekken.json"] = tekken_file(ranked_tokens(), pattern, specials=30, unused=30)
+    if listed:
+        specials = [{"rank": rank, "token_str": text} for rank, text in enumerate(listed)]
+        folder.files["tekken.json"]["special_tokens"] = specials
+    source = written(folder, tmp_path / "source")
+    ours = stock_tokenizer(out := repaired(source, tmp_path / "out"))
+    for text, ids in tiktoken_ids(pattern, ranked_tokens()[:-30]).items():
+        assert ours.encode(text) == [1, *(id_ + 30 for id_ in ids)], text
+    assert ours.convert_ids_to_tokens([3, 29]) == [(listed or ["[INST]"])[-1], "<SPECIAL_29>"]
+    assert (ours.eos_token_id, len(ours), inspect(out).verdict) == (2, 400, "healthy")
+    alone = inspect_tokenizer(source / "tekken.json")
+    assert alone.files["tokenizer.json"] == (out / "tokenizer.json").read_bytes()
 
 
 def test_the_pair_is_derived_from_tokenizer_json_and_the_reverse(tmp_path):

@@ -19,7 +19,10 @@ TOKEN = "hf_not_a_real_token"
 INSPECT = """
 import json, sys
 from launcher.preflight import inspect
-found = {m: inspect(m, download_weights="small" not in m).to_json() for m in sys.argv[1:]}
+found = {
+    model: inspect(model, download_weights="small" not in model, avoid_torch=True).to_json()
+    for model in sys.argv[1:]
+}
 print(json.dumps(found))
 """
 
@@ -27,6 +30,10 @@ print(json.dumps(found))
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        if self.path.startswith("/token/"):
+            return self.answer(200, b"{}", **self.xet_access(self.path.removeprefix("/token/")))
+        if self.path.startswith("/storage/"):
+            return self.answer(int(self.path.split("/")[2]))
         parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
         name, listing = "/".join(parts[:2]), self.path.startswith("/api/")
         files = self.server.repositories.get(name)
@@ -39,12 +46,24 @@ class Hub(BaseHTTPRequestHandler):
             )
         if name == "team/gated":
             return self.answer(401, error="GatedRepo")
-        return self.answer(200, files["/".join(parts[4:])])
+        file, xet = "/".join(parts[4:]), {}
+        if name.startswith("xet/") and file.endswith(".safetensors"):
+            route = f"http://127.0.0.1:{self.server.server_port}/token/{parts[1]}"
+            xet = {"X-Xet-Hash": "a" * 64, "X-Xet-Refresh-Route": route}
+        return self.answer(200, files[file], **xet)
 
     do_HEAD = do_GET
 
-    def answer(self, status, body=b"", error=None):
+    def xet_access(self, status):
+        """Access to a storage service that answers every request with `status`."""
+        url = f"http://127.0.0.1:{self.server.server_port}/storage/{status}/{TOKEN}"
+        expiry = str(2**32)
+        return {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": TOKEN, "X-Xet-Token-Expiration": expiry}
+
+    def answer(self, status, body=b"", error=None, **headers):
         self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -92,7 +111,7 @@ def ask(hub, tmp_path, *models, **variables):
     command = [sys.executable, "-c", INSPECT, *models]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
-    assert TOKEN not in done.stdout + done.stderr
+    assert TOKEN not in done.stdout + done.stderr and "127.0.0.1" not in done.stdout + done.stderr
     return json.loads(done.stdout)
 
 
@@ -116,6 +135,16 @@ def test_each_failure_has_its_own_remedy(hub, tmp_path):
         found = ask(hub, tmp_path, *words, **variables)
         for model, word in words.items():
             assert word in found[model]["findings"][0]["message"]
+
+
+def test_a_failed_xet_download_gives_its_status_and_no_address(hub, tmp_path):
+    models = [f"xet/{status}" for status in (401, 403, 429, 500)]
+    hub.repositories |= dict.fromkeys(models, hub.repositories["team/sound"])
+    retries = {"HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms"}
+    found = ask(hub, tmp_path, *models, HF_HUB_DISABLE_XET="0", **retries)
+    for model in models:
+        message = found[model]["findings"][-1]["message"]
+        assert f"storage answered with status {model[-3:]}" in message
 
 
 def test_offline_the_cache_is_used_and_a_folder_needs_no_network(hub, tmp_path):

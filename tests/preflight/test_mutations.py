@@ -13,7 +13,7 @@ from launcher.preflight import inspect, write_repaired
 from launcher.recipe.schema import TokenizerSettings
 from tests.preflight import cases, folders
 from tests.preflight.helpers import repaired, store, written
-from tests.preflight.vocabularies import CHAT_TEMPLATE
+from tests.preflight.vocabularies import CHAT_TEMPLATE, tekken_file
 
 ROUNDS = 16
 JUNK = [None, True, -1, 0, 3, 2**40, 1.5, "", "x", "\ud800", [], [[]], [None], ["x"], {}, {"a": {}}]
@@ -43,13 +43,22 @@ def ranks(path):
     tokens = [*(bytes([byte]) for byte in range(256)), b"th", b"the"]
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     folder.files["tokenizer.model"] = b"".join(lines)
+    folder.files["tokenization_own.py"] = rb'PAT_STR = r" ?\p{L}+|\s+|."'
     store(folder, path, "legacy")
+
+
+def tekken(path):
+    folder = folders.byte_level_folder()
+    folder.remove("tokenizer.json", "tokenizer_config.json")
+    folder.files["tekken.json"] = tekken_file([bytes([byte]) for byte in range(256)], r"\S+|\s")
+    folder.write(path)
 
 
 SOURCES = {
     "everything": everything,
     "pair": pair,
     "ranks": ranks,
+    "tekken": tekken,
     "sentencepiece": lambda path: cases.gap_in_added_ids().folder.write(path),
     "chat": lambda path: folders.chat_folder().write(path),
     "adapter": lambda path: cases.adapter_without_new_rows().folder.write(path),
@@ -105,7 +114,7 @@ def test_mutated_files_give_a_verdict(kind, tmp_path, capfd):
 @pytest.mark.parametrize("kind", SOURCES)
 def test_truncated_files_are_named(kind, tmp_path):
     SOURCES[kind](source := tmp_path / "model")
-    for path in sorted(path for path in source.iterdir() if path.is_file()):
+    for path in sorted(p for p in source.iterdir() if p.is_file() and p.suffix != ".py"):
         rng, content = random.Random(kind + path.name), path.read_bytes()
         for length in (0, *(rng.randrange(len(content) // 2) for _ in range(3))):
             path.write_bytes(content[:length])

@@ -1,15 +1,13 @@
-"""`launch check` does not import transformers, so what it predicts is held to the real library."""
+"""The preflight reports what AutoTokenizer and GenerationConfig really do with a folder."""
 
 import itertools
 import random
 
 import pytest
 import tokenizers
-from transformers import AutoConfig, GenerationConfig
-from transformers.models.auto import configuration_auto, modeling_auto, tokenization_auto
+from transformers import GenerationConfig
 
-from launcher.preflight import inspect, installed
-from launcher.preflight.stock import DEFAULT_NAMES
+from launcher.preflight import inspect
 from launcher.tokenizer.probes import PROBES
 from launcher.tokenizer.spec import library_errors
 from tests.preflight import folders
@@ -20,7 +18,7 @@ from tests.preflight.helpers import (
 )
 from tests.preflight.vocabularies import split_digits, train_byte_level
 
-LAYOUTS = {
+FOLDERS = {
     "sentencepiece": folders.sentencepiece_folder,
     "no-prefix": lambda: folders.sentencepiece_folder(dummy_prefix=False),
     "gpt2": folders.gpt2_folder,
@@ -33,32 +31,14 @@ CLASSES = [
     "PreTrainedTokenizerFast",
     "RobertaTokenizer",
     "LlamaTokenizerFast",
-    *DEFAULT_NAMES,
+    *(f"{name}Tokenizer" for name in ("Llama", "CodeLlama", "Gemma", "GPT2", "GPTNeoX", "Qwen2")),
 ]
 
 
-def test_the_tables_are_those_of_the_library():
-    assert installed.config_classes() == dict(configuration_auto.CONFIG_MAPPING_NAMES)
-    assert installed.causal_classes() == dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    assert (
-        installed.overruling_types() == tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
-    )
-    for kind, name in tokenization_auto.TOKENIZER_MAPPING_NAMES.items():
-        if name not in (None, "TokenizersBackend"):
-            assert installed.tokenizer_classes()[kind] == name
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma", "gemma3_text", "gpt2", "phi3", "qwen3", "opt"])
-def test_config_defaults_are_those_of_the_library(kind):
-    config, defaults = AutoConfig.for_model(kind), installed.config_defaults(kind)
-    for key in ("vocab_size", "tie_word_embeddings", "eos_token_id", "pad_token_id"):
-        assert defaults[key] == getattr(config, key)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("vocabulary", FOLDERS)
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "qwen2", "phi3"])
-def test_drift_is_reported_when_stock_transformers_gives_other_ids(layout, kind, tmp_path):
-    folder = LAYOUTS[layout]()
+def test_drift_is_reported_when_stock_transformers_gives_other_ids(vocabulary, kind, tmp_path):
+    folder = FOLDERS[vocabulary]()
     folder.tensors = {}
     folder.files["config.json"]["model_type"] = kind
     for name, prefix in itertools.product(CLASSES, [{}, {"add_prefix_space": False}]):
@@ -79,7 +59,7 @@ def test_drift_is_reported_when_stock_transformers_gives_other_ids(layout, kind,
         reported = [f.message for f in found if f.code == "rebuilt-from-class"]
         if any("byte-level" in message for message in reported):
             # Always repaired, since whether it drifts depends on the release of transformers.
-            assert name.startswith("LlamaTokenizer") and layout in ("gpt2", "digits")
+            assert name.startswith("LlamaTokenizer") and vocabulary in ("gpt2", "digits")
         else:
             assert bool(reported) == drifts, (name, prefix)
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from launcher.preflight.tables import read_rows
 from launcher.recipe.schema import TokenizerSettings
 from tests.preflight import cases, folders
 from tests.preflight.helpers import (
+    codes,
     contents,
     edit_json,
     refusal,
@@ -57,15 +59,24 @@ def test_a_cut_pickle_is_refused(form, tmp_path):
     assert refusal(tmp_path).file == "pytorch_model.bin"
 
 
-def test_a_pickle_that_calls_code_is_refused_without_running(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_that_calls_code_is_refused_without_running(zipped, tmp_path):
     class Touch:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
     tensors = store(folders.byte_level_folder(), tmp_path, "bin")
-    torch.save(tensors | {"extra": Touch()}, tmp_path / "pytorch_model.bin")
+    path = tmp_path / "pytorch_model.bin"
+    torch.save(tensors | {"extra": Touch()}, path, _use_new_zipfile_serialization=zipped)
     assert "only plain tensors" in refusal(tmp_path).message
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_format_before_torch_1_6_is_converted_to_one_that_loads(tmp_path):
+    tensors = store(folders.byte_level_folder(), tmp_path / "source", "legacy")
+    assert codes(inspect(tmp_path / "source")) == {"old-weights-format"}
+    out = repaired(tmp_path / "source", tmp_path / "out")
+    torch.testing.assert_close(dict(stock_model(out).state_dict()), tensors, rtol=0, atol=0)
 
 
 def test_rows_of_a_transposed_view_are_read_rightly(tmp_path):
@@ -178,12 +189,12 @@ def test_repairing_first_does_not_change_what_a_run_starts_from(builder, templat
 
 @pytest.mark.parametrize("always_hashed", [0, 2**30])
 def test_a_rewritten_file_is_noticed_and_a_copied_one_is_not(always_hashed, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "ALWAYS_HASHED", always_hashed)
+    monkeypatch.setattr(record, "LARGE_FILE", always_hashed)
     source = written(folders.chat_folder(), tmp_path / "source")
     base = repaired(source, tmp_path / "base")
     copy = shutil.copytree(base, tmp_path / "copy", copy_function=shutil.copyfile)
     assert source_changes(str(source), base) == []
-    for folder in (source, base):  # one file, unless the disk has reflinks
+    for folder in (source, base):
         with (folder / "model.safetensors").open("r+b") as file:
             file.seek(-4, os.SEEK_END)
             file.write(b"\1\2\3\4")
@@ -193,6 +204,36 @@ def test_a_rewritten_file_is_noticed_and_a_copied_one_is_not(always_hashed, tmp_
     verify_unchanged(copy)
     shutil.rmtree(source)
     assert source_changes(str(source), copy) == []
+
+
+def test_rewriting_the_source_in_place_leaves_the_repaired_folder_alone(tmp_path):
+    source = written(folders.chat_folder(), tmp_path / "source")
+    (source / "model.safetensors").rename(elsewhere := tmp_path / "weights")
+    (source / "model.safetensors").symlink_to(elsewhere)
+    before = contents(base := repaired(source, tmp_path / "base"))
+    for path in source.iterdir():
+        path.write_bytes(b"other")
+    assert contents(base) == before
+    verify_unchanged(base)
+
+
+@pytest.mark.parametrize("home", ["own-weights", f"models--team--model/blobs/{'a' * 64}"])
+def test_weights_are_linked_on_request_or_from_the_hub_cache(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.ioctl", Mock(side_effect=OSError))  # a disk without reflinks
+    source = written(folders.chat_folder(), tmp_path / "source")
+    (tmp_path / home).parent.mkdir(parents=True, exist_ok=True)
+    (source / "model.safetensors").rename(tmp_path / home)
+    (source / "model.safetensors").symlink_to(tmp_path / home)
+    base = repaired(source, tmp_path / "base", link_weights="blobs" not in home)
+    assert (base / "model.safetensors").samefile(tmp_path / home)
+    assert not (base / "model.safetensors").is_symlink()
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("mamba", None), ("bloom", None), ("gpt2", 512)])
+def test_only_a_model_that_has_a_context_limit_is_given_one(kind, limit, tmp_path):
+    source = tiny_model(tmp_path, kind)
+    edit_json(source / "config.json", seq_length=2048)  # BLOOM's published config has this
+    assert inspect(source).context_length == limit
 
 
 def test_a_repaired_source_counts_as_unchanged(tmp_path):

@@ -1,5 +1,6 @@
 """Small tokenizers, trained here, whose ids come straight from sentencepiece or tokenizers."""
 
+import base64
 import io
 import random
 from collections.abc import Sequence
@@ -153,3 +154,14 @@ def split_digits(tokenizer: Tokenizer) -> Tokenizer:
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def tekken_file(tokens: list[bytes], pattern: str, specials: int = 20, unused: int = 0) -> dict:
+    """The contents of a tekken.json of version 3. Its last `unused` tokens are past its size."""
+    size = specials + len(tokens) - unused
+    config = {"default_vocab_size": size, "default_num_special_tokens": specials}
+    vocab = [
+        {"rank": rank, "token_bytes": base64.b64encode(token).decode()}
+        for rank, token in enumerate(tokens)
+    ]
+    return {"config": config | {"pattern": pattern, "version": "v3"}, "vocab": vocab}

@@ -2,10 +2,10 @@
 
 import re
 
-from launcher.model.reading import is_id
+from launcher.model.reading import Json, is_id
 from launcher.preflight.checks.vocabulary import MODEL, TOKENIZER_JSON
 from launcher.preflight.draft import ADDED, SETTINGS, Draft
-from launcher.preflight.findings import Check, Json, Refused
+from launcher.preflight.findings import Check, Refused
 from launcher.tokenizer.spec import MATCHING_FLAGS, model_vocabulary
 
 

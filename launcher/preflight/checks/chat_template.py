@@ -9,13 +9,13 @@ from launcher.preflight.checks.special_tokens import keep_whole
 from launcher.preflight.draft import SETTINGS, Draft
 from launcher.preflight.findings import Check, Refused
 from launcher.tokenizer.probes import encode_all
-from launcher.tokenizer.value import NAMED_TEMPLATES, chat_templates
+from launcher.tokenizer.value import NAMED_TEMPLATES, PROCESSOR_TEMPLATE, chat_templates
 
 TEMPLATE = "chat_template.jinja"
 QUESTION, ANSWER = "Which way?", "To the north."
 DIALOGUE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 MARKER = re.compile(r"<[|｜][^\s<>|｜]{1,64}[|｜]>|<(?:start|end)_of_turn>")
-# These are tokens wherever they are used. Others, such as <|user|>, are often plain text by design.
+# These are single tokens in every model that uses them. Others, like <|user|>, may be plain text.
 ALWAYS_TOKENS = re.compile(r"<\|?(im_(start|end|sep)|eot_id|\w+_header_id|\w+_of_turn)\|?>")
 PRINTS_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
 
@@ -27,7 +27,8 @@ def check_own_template(draft: Draft, *, replaced: bool) -> str | None:
     file = names[-1] if names else SETTINGS
     try:
         try:
-            draft.templates = {name: _without_mark(source.read(name)) for name in names}
+            draft.templates = {name: _without_bom(source.read(name)) for name in names}
+            _read_processor_template(draft)
             templates = chat_templates(draft.templates, draft.settings)
             if not all(isinstance(text, str) for text in templates.values()):
                 raise TypeError
@@ -43,8 +44,19 @@ def check_own_template(draft: Draft, *, replaced: bool) -> str | None:
     return template
 
 
-def _without_mark(content: bytes) -> bytes:
-    """As an editor may have saved it, a template would print a byte-order mark in every prompt."""
+def _read_processor_template(draft: Draft) -> None:
+    """Older multimodal models keep a template for their processor, and may have no other."""
+    stored = draft.source.settings(PROCESSOR_TEMPLATE, draft.findings)
+    if not isinstance(template := stored.get("chat_template"), str):
+        return
+    if chat_templates(draft.templates, draft.settings).get("default", template) == template:
+        _store(draft, template)  # processors read this file too
+    else:
+        draft.processor_template = draft.source.read(PROCESSOR_TEMPLATE)
+
+
+def _without_bom(content: bytes) -> bytes:
+    """Drop an editor's byte-order mark, which the template would print in every prompt."""
     return content.decode("utf-8-sig").encode()
 
 
@@ -65,13 +77,14 @@ def choose_template(draft: Draft, own: str | None, choice: str) -> None:
             template = (
                 bundled_template(choice)
                 if choice in BUNDLED
-                else _without_mark(read_bytes(Path(choice).expanduser())).decode()
+                else _without_bom(read_bytes(Path(choice).expanduser())).decode()
             )
         except (Damaged, UnicodeError) as error:
             raise _broken(
                 choice, "It is neither a bundled template nor a readable UTF-8 file."
             ) from error
         draft.templates.clear()
+        draft.processor_template = None
         draft.settings.pop("chat_template", None)
         _store(draft, template)
         template = _check(draft, choice, template)
@@ -82,7 +95,7 @@ def choose_template(draft: Draft, own: str | None, choice: str) -> None:
 
 
 def _store(draft: Draft, template: str) -> None:
-    """Template files hide those in the settings, so any other named ones move to files too."""
+    """transformers ignores the settings' templates once there is a file, so all move to files."""
     for name, text in chat_templates({}, draft.settings if not draft.templates else {}).items():
         if re.fullmatch(r"[\w-]+", str(name)) and name != "default":
             draft.templates[f"{NAMED_TEMPLATES}/{name}.jinja"] = text.encode()
@@ -132,9 +145,9 @@ def _check(draft: Draft, file: str, template: str) -> str:
     for marker in dict.fromkeys(MARKER.findall(text)):
         meant = marker in draft.ids or ALWAYS_TOKENS.fullmatch(marker)
         if marker not in draft.added and (meant or (opens_tail and not ends_in_token)):
-            state = "is not matched whole" if marker in draft.ids else "is not in the vocabulary"
+            problem = "is not matched whole" if marker in draft.ids else "is not in the vocabulary"
             id_ = draft.add(marker)["id"]
-            draft.findings.repair(Check.MARKER_SPLIT, file, f"{marker} {state}.", None, id_)
+            draft.findings.repair(Check.MARKER_SPLIT, file, f"{marker} {problem}.", None, id_)
 
     printed = [token for token in draft.added if token.strip() and token in text]
     keep_whole(draft, [token for token in printed if token[0] in "<["])
@@ -151,13 +164,13 @@ def _check_bos(draft: Draft, file: str, template: str, prompt: str) -> str:
     bos = draft.settings.get("bos_token")
     if bos and prompt.startswith(bos * 2):
         with suppress(Refused):
-            mended = PRINTS_BOS.sub("{{- '' }}", template, count=1)
-            if (rendered := _render(draft, mended)) and rendered[1] == prompt.removeprefix(bos):
-                _store(draft, mended)
+            repaired = PRINTS_BOS.sub("{{- '' }}", template, count=1)
+            if (rendered := _render(draft, repaired)) and rendered[1] == prompt.removeprefix(bos):
+                _store(draft, repaired)
                 draft.findings.repair(Check.BOS_COUNT, file, "The template writes BOS twice.", 2, 1)
-                return mended
+                return repaired
         draft.findings.note(Check.BOS_COUNT, file, "The template writes BOS twice. Remove one.")
     elif file in (SETTINGS, TEMPLATE) and _lacks_bos(draft, template):
-        message = "Plain encoding adds BOS and the template does not. A run makes it do so."
+        message = "The chat template omits BOS, which this tokenizer expects. Training will add it."
         draft.findings.note(Check.BOS_COUNT, file, message)
     return template

@@ -3,21 +3,17 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from launcher.model.config import CONFIG, text_values
 from launcher.model.headers import TensorInfo
-from launcher.preflight.checks.config import (
-    CONFIG,
-    dimension,
-    is_familiar,
-    text_config,
-    with_defaults,
-)
+from launcher.model.reading import Json, is_id
 from launcher.preflight.draft import Draft
-from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.preflight.findings import Check, Findings, Refused
 from launcher.preflight.record import Record
-from launcher.preflight.tables import EMBEDDING, HEAD, find_table, is_readable, read_rows
+from launcher.preflight.tables import EMBEDDING, HEAD, PER_LAYER, find_table, is_readable, read_rows
 
 MOST_ROWLESS = 16  # ordinary tokens; more than this is another model's tokenizer
 SAMPLE = 512
@@ -117,6 +113,13 @@ class EmbeddingPlan:
         fresh = {name: rows | blank.get(name, set()) for name, rows in self.fresh.items()}
         return replace(self, fresh=fresh, untrained=untrained, to_train=self.to_train | to_train)
 
+    def shapes(self, tensors: Mapping[str, TensorInfo]) -> dict[str, tuple[int, ...]]:
+        """The tensors' shapes once the tables have grown."""
+        return {
+            name: (self.count, *tensor.shape[1:]) if name in self.tables else tensor.shape
+            for name, tensor in tensors.items()
+        }
+
     def edits(self, draft: Draft) -> dict[str, dict[int, np.ndarray]]:
         """The new rows. An end of turn starts as EOS, which the model already knows when to say."""
         eos = draft.id_of("eos_token")
@@ -139,14 +142,24 @@ def check_same_model(draft: Draft, rows: int, where: str) -> None:
         raise Refused(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
 
 
+def described_rows(config: Any) -> int | None:
+    rows = getattr(config.get_text_config(), "vocab_size", None)
+    return rows if is_id(rows) else None
+
+
 def check_rows(
-    config: Json, tensors: Mapping[str, TensorInfo], entry: str, draft: Draft, record: Record
+    values: Json,
+    config: Any,
+    tensors: Mapping[str, TensorInfo],
+    entry: str,
+    draft: Draft,
+    record: Record,
 ) -> EmbeddingPlan:
-    names = _table_names(config, tensors, entry, draft.findings)
-    declared = dimension(config, "rows")
+    names = _table_names(tensors, entry, draft.findings)
+    declared = described_rows(config)
     stored = tensors[names[0]].shape[0] if names else declared or draft.end
     check_same_model(draft, stored, "the embedding" if names else CONFIG)
-    _check_spare_rows(config, draft, stored)
+    _check_spare_rows(values, draft, stored)
     count = max(stored, draft.end)
     if declared and declared != stored:
         message = "vocab_size is not the number of rows in the embedding."
@@ -155,9 +168,11 @@ def check_rows(
         message = f"From {draft.text_of(stored)!r} on, the tokens have no rows."
         draft.findings.repair(Check.VOCABULARY_SIZE, entry, message, stored, count)
     if declared not in (None, count):
-        text_config(config)["vocab_size"] = count
-        if "vocab_size" in config:
-            config["vocab_size"] = count
+        text_values(values)["vocab_size"] = count
+        if "vocab_size" in values:
+            values["vocab_size"] = count
+    if count > stored and any(map(PER_LAYER.search, names)):
+        text_values(values)["vocab_size_per_layer_input"] = count
 
     fresh = frozenset({*draft.new_ids, *range(stored, count)})
     untrained = fresh | {row for row in record.untrained_rows if row < count}
@@ -189,7 +204,7 @@ def _check_spare_rows(config: Json, draft: Draft, rows: int) -> None:
     if draft.end >= 0.75 * rows or rows - draft.end <= 1024:
         return
     message = f"It has {draft.end:,} tokens for the embedding's {rows:,} rows."
-    eos = text_config(config).get("eos_token_id")
+    eos = text_values(config).get("eos_token_id")
     if type(eos) is int and draft.end <= eos < rows:
         message += f" The model's EOS, {eos}, is not among them. Use this model's own tokenizer."
         raise Refused(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
@@ -197,43 +212,22 @@ def _check_spare_rows(config: Json, draft: Draft, rows: int) -> None:
     draft.findings.note(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
 
 
-def _table_names(
-    config: Json, tensors: Mapping[str, TensorInfo], entry: str, findings: Findings
-) -> list[str]:
-    """The embedding, then the head and its bias where they are stored."""
+def _table_names(tensors: Mapping[str, TensorInfo], entry: str, findings: Findings) -> list[str]:
+    """The embedding, then any other tensors that have a row for each of its tokens."""
     embedding, head = find_table(tensors, EMBEDDING), find_table(tensors, HEAD)
-    values = with_defaults(config) | config
-    tied = values.get("tie_word_embeddings")
-    if embedding is None and not (head and tied):
-        if head and not any("emb" in name or "wte" in name for name in tensors):
-            message = "It holds no embedding, which would start from noise. Download it again."
-            raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
-        if tensors:
+    if embedding is None:
+        if tensors and (not head or any("emb" in name or "wte" in name for name in tensors)):
             message = "The embedding has an unfamiliar name, so its rows are not checked."
             findings.note(Check.VOCABULARY_SIZE, entry, message)
-        return []
-    names = [name for name in (embedding, head) if name]
-    rows, width = tensors[names[0]].shape
-    hidden = values.get("word_embed_proj_dim") or dimension(config, "hidden")
-    if is_familiar(config) and width != hidden:
-        message = f"{names[0]} is {width} wide, and config.json says {hidden}. Use its own config."
-        raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
-    alike = [name for name, t in tensors.items() if t.shape[:1] == (rows,) and "layers" not in name]
-    if (
-        head is None
-        and tied is False
-        and not any(len(tensors[n].shape) == 2 for n in set(alike) - {embedding})
-    ):
-        message = (
-            "It holds no output head, and config.json does not tie it to the embedding, so it "
-            "would start from noise. Use the full checkpoint, or set tie_word_embeddings."
-        )
-        raise Refused(Check.WEIGHTS_MISMATCH, entry, message)
-    if head and tensors[head].shape[0] != rows:
-        if not is_familiar(config):  # some models pad the two differently
             return []
-        message = f"{head} has {tensors[head].shape[0]:,} rows, and the embedding {rows:,}."
-        message += " Use a checkpoint that was resized as a whole."
-        raise Refused(Check.WEIGHTS_MISMATCH, tensors[head].file.name, message)
+        return [head] if head else []  # tied weights may be stored as the head alone
+    rows = tensors[embedding].shape[0]
+    if head and tensors[head].shape[0] != rows:  # `check_tensors` says whether the model allows it
+        return []
     bias = (head or "lm_head.weight").removesuffix("weight") + "bias"
-    return names + [bias] * (bias in alike)
+    others = [name for name in (bias, find_table(tensors, PER_LAYER)) if name and name in tensors]
+    return [
+        embedding,
+        *filter(None, [head]),
+        *(n for n in others if tensors[n].shape[:1] == (rows,)),
+    ]

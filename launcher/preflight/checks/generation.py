@@ -1,47 +1,46 @@
 """The ids in config.json and generation_config.json, and generation's other settings."""
 
-from launcher.model.reading import is_id
-from launcher.preflight.checks.config import CONFIG, text_config, with_defaults
+from typing import Any
+
+from launcher.model.config import CONFIG, quietly, text_values
+from launcher.model.reading import Json, is_id
+from launcher.preflight.checks.config import ID_KEYS
 from launcher.preflight.draft import Draft
-from launcher.preflight.findings import Check, Findings, Json
+from launcher.preflight.findings import Check, Findings
 from launcher.preflight.folder import FolderFiles
 
 GENERATION = "generation_config.json"
-ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# Each with the value at which it does nothing.
-SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "typical_p": 1.0, "min_p": None}
-SAMPLING |= {"top_h": None, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
-BEAMS = {"early_stopping": False, "length_penalty": 1.0}
-COUNTS = ("max_new_tokens", "max_length", "num_beams", "num_return_sequences")
-OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
-CACHES = ("static", "offloaded_static", "dynamic", "offloaded", "quantized", "paged", "hybrid")
-CACHES_OLD = ("sliding_window", "hybrid_chunked", "offloaded_hybrid", "offloaded_hybrid_chunked")
+# In config.json these are about the model's forward pass or the file, not about generating.
+NOT_INHERITED = ("use_cache", "output_attentions", "output_hidden_states", "transformers_version")
 
 
-def check_generation(source: FolderFiles, config: Json, draft: Draft, rows: int) -> Json:
-    """Mend the ids in `config`, and return a sound generation config."""
-    findings = draft.findings
-    stored = source.settings(GENERATION, findings, replaceable=True)
-    holder = config if "eos_token_id" in config else text_config(config)
-    # A key that is left out takes the model type's default, which need not fit this vocabulary.
-    effective = with_defaults(config) | holder
-    ids = {key: effective.get(key) for key in ID_KEYS}
-    before = dict(ids)
-    _check_ids(ids, CONFIG, draft, rows)
-    if not stored:
-        _check_stops(ids, CONFIG, draft)
-    holder.update({key: value for key, value in ids.items() if value != before[key]})
+def check_generation(
+    source: FolderFiles, values: Json, config: Any, draft: Draft, rows: int
+) -> Json:
+    """Repair the ids in config.json's `values`, and return a sound generation config."""
+    from transformers import GenerationConfig
+
+    stored = source.settings(GENERATION, draft.findings, replaceable=True)
+    # A key that is left out takes the class's default, which need not fit this vocabulary.
+    ids = {key: getattr(config and config.get_text_config(), key, None) for key in ID_KEYS}
+    nested = text_values(values)
+    for holder in [values] if nested is values else [nested, values]:  # the outer ids win
+        before = ids | {key: holder[key] for key in ID_KEYS if key in holder}
+        ids = dict(before)
+        _check_ids(ids, CONFIG, draft, rows)
+        if not stored and (holder is values or "eos_token_id" not in values):
+            _check_stops(ids, CONFIG, draft)
+        holder.update({key: value for key, value in ids.items() if value != before[key]})
 
     generation = stored
     if stored:
         _check_ids(generation, GENERATION, draft, rows)
         _check_stops(generation, GENERATION, draft)
     else:  # transformers would derive it from config.json
-        legacy = {
-            key: config[key] for key in (*SAMPLING, *BEAMS, *COUNTS, "do_sample") if key in config
-        }
-        generation = {key: value for key, value in (ids | legacy).items() if value is not None}
-    _check_flags(generation, GENERATION if stored else CONFIG, findings)
+        keys = [key for key in GenerationConfig().to_dict() if key not in NOT_INHERITED]
+        inherited = {key: values.get(key) for key in keys if not key.startswith("_")} | ids
+        generation = {key: value for key, value in inherited.items() if value is not None}
+    _check_flags(generation, GENERATION if stored else CONFIG, draft.findings)
     return generation
 
 
@@ -93,44 +92,45 @@ def _check_stops(values: Json, file: str, draft: Draft) -> None:
 
 
 def _check_flags(values: Json, file: str, findings: Findings) -> None:
+    """Keep as many settings as transformers accepts together."""
+
     def remove(key: str, problem: str) -> None:
         findings.repair(Check.GENERATION_CONFIG, file, f"{key} {problem}.", values.pop(key), None)
 
-    def active(neutral: Json) -> list[str]:
-        return [key for key, value in neutral.items() if values.get(key) not in (None, value)]
-
-    for key in active(dict.fromkeys(COUNTS)):
-        if not (is_id(values[key]) and values[key] > 0):
-            remove(key, "is not a positive whole number")
-    for key in active(SAMPLING):
-        if type(values[key]) not in (int, float):
-            remove(key, "is not a number")
-    if values.get("temperature") is not None and values["temperature"] <= 0:
+    # transformers accepts any temperature here, and fails on it when it generates.
+    temperature = values.get("temperature")
+    greedy = temperature is not None and not (type(temperature) in (int, float) and temperature > 0)
+    if greedy:
         remove("temperature", "is not above zero, which means greedy decoding")
-        for key in active(SAMPLING | {"do_sample": False}):
-            remove(key, "has no effect in greedy decoding")
-    if (sampling := active(SAMPLING)) and values.get("do_sample") is not True:
-        if values.get("do_sample") is False:
-            for key in sampling:
-                remove(key, "is set, and do_sample is false")
-        else:
-            message = f"{sampling[0]} is set, and do_sample is not."
-            findings.repair(Check.GENERATION_CONFIG, file, message, None, {"do_sample": True})
-            values["do_sample"] = True
-    beams = values.get("num_beams") or 1
-    if values.get("early_stopping") not in (None, True, False, "never"):
-        remove("early_stopping", "is not true, false or never")
-    for key in active(BEAMS) if beams == 1 else []:
-        remove(key, "is set, and there is only one beam")
-    if (values.get("num_return_sequences") or 1) > beams and (
-        beams > 1 or not values.get("do_sample")
-    ):
-        remove("num_return_sequences", "asks for more than the search gives")
-    if values.get("cache_implementation") not in (None, *CACHES, *CACHES_OLD):
-        remove("cache_implementation", "names no cache")
-    if values.get("use_cache") is False:
-        for key in active({"cache_implementation": None, "cache_config": None}):
-            remove(key, "is set, and use_cache is false")
-    if values.get("return_dict_in_generate") is not True:
-        for key in active(dict.fromkeys(OUTPUTS, False)):
-            remove(key, "is set, and return_dict_in_generate is not")
+        if values.get("do_sample"):
+            remove("do_sample", "has no effect in greedy decoding")
+    rejected = _rejected(values)
+    unset = values.get("do_sample") is None and not greedy
+    if rejected and unset and (sampling := rejected - _rejected(values | {"do_sample": True})):
+        message = f"{min(sampling)} is set, and do_sample is not."
+        findings.repair(Check.GENERATION_CONFIG, file, message, None, {"do_sample": True})
+        values["do_sample"] = True
+        rejected -= sampling
+    for key in sorted(rejected):
+        remove(key, "is invalid, or has no effect beside the other settings")
+
+
+def _rejected(values: Json) -> set[str]:
+    if _is_valid(values):
+        return set()
+    accepted: Json = {}
+    for key in [*values, *values]:  # twice, because one setting can make an earlier one valid
+        if key not in accepted and _is_valid(accepted | {key: values[key]}):
+            accepted[key] = values[key]
+    return values.keys() - accepted.keys()
+
+
+def _is_valid(values: Json) -> bool:
+    from transformers import GenerationConfig
+
+    try:
+        with quietly():
+            GenerationConfig(**values).validate(strict=True)
+    except (ValueError, TypeError, AttributeError):
+        return False
+    return True

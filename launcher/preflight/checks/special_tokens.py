@@ -2,13 +2,12 @@
 
 import re
 
-from launcher.model.reading import is_id
-from launcher.preflight.checks.config import text_config
-from launcher.preflight.checks.vocabulary import TOKENIZER_JSON
+from launcher.model.config import text_values
+from launcher.model.reading import Json, is_id
+from launcher.preflight.checks.vocabulary import TEKKEN, TOKENIZER_JSON
 from launcher.preflight.draft import NAMES_MAP, SETTINGS, Draft
-from launcher.preflight.findings import Check, Json, Refused
-from launcher.preflight.installed import GENERIC
-from launcher.preflight.stock import DEFAULT_NAMES, LLAMA_NAMES
+from launcher.preflight.findings import Check, Refused
+from launcher.preflight.stock import default_tokens
 from launcher.tokenizer.probes import encode_all
 from launcher.tokenizer.spec import library_errors, set_wrapping
 
@@ -18,6 +17,8 @@ USUAL = {
     "unk_token": ("<unk>",),
     "pad_token": (),
 }
+LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+LLAMA3_BOS = "<|begin_of_text|>"
 ESSENTIAL = ("bos_token", "eos_token", "unk_token")
 EXTRA = "additional_special_tokens"
 
@@ -32,16 +33,12 @@ def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None
     names_map = draft.source.settings(NAMES_MAP, draft.findings, replaceable=True)
     # transformers reads the map only for folders older than `added_tokens_decoder`.
     mapped = {} if "added_tokens_decoder" in settings else names_map
-    declared = DEFAULT_NAMES.get(tokenizer_class, {}) | settings | mapped
+    declared = default_tokens(tokenizer_class) | settings | mapped
     others = [
         key for key in declared if key.endswith("_token") and token_text(declared[key]) is not None
     ]
-    # Whether a role that no file mentions is meant to be empty, or was left to a class or to us.
-    complete = (
-        draft.vocabulary.origin == TOKENIZER_JSON
-        and "eos_token" in declared
-        and tokenizer_class in (GENERIC, *DEFAULT_NAMES)
-    )
+    # True if the settings list every special token, so that a missing one is really unset.
+    complete = draft.vocabulary.origin == TOKENIZER_JSON and "eos_token" in declared
     for role in dict.fromkeys([*USUAL, *others]):
         loaded, own = token_text(declared.get(role)), token_text(settings.get(role))
         ids = _ids(config, role)
@@ -57,7 +54,7 @@ def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None
             new = _recover(draft, role, text, ids, token_text(names_map.get(role)))
         else:
             new = None
-        if new != loaded and (loaded is not None or tokenizer_class in (GENERIC, *DEFAULT_NAMES)):
+        if new != loaded:
             problem = "not set" if loaded is None else "not the model's" if loaded else "empty"
             file = NAMES_MAP if role in mapped else SETTINGS
             draft.findings.repair(Check.SPECIAL_TOKENS, file, f"{role} is {problem}.", loaded, new)
@@ -73,7 +70,7 @@ def check_named_tokens(draft: Draft, tokenizer_class: str, config: Json) -> None
 
 
 def _ids(config: Json, role: str) -> list[int]:
-    value = text_config(config).get(f"{role}_id")
+    value = text_values(config).get(f"{role}_id", config.get(f"{role}_id"))
     return [id_ for id_ in (value if isinstance(value, list) else [value]) if is_id(id_)]
 
 
@@ -161,7 +158,9 @@ def check_wrapping(draft: Draft) -> None:
 
     wanted = settings.get("add_bos_token")
     if not isinstance(wanted, bool):
-        by_custom = draft.vocabulary.pieces is not None or bos == "<|begin_of_text|>"  # the Llamas
+        # These formats do not say, and the Llama and Mistral models that use them expect BOS.
+        vocabulary = draft.vocabulary
+        by_custom = bool(vocabulary.pieces) or vocabulary.origin == TEKKEN or bos == LLAMA3_BOS
         wanted = bos in before or (by_custom and not stored)
     first = [bos] if bos and wanted else []
     new_before = first + [text for text in before if text != bos and text in draft.ids]

@@ -4,15 +4,16 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import TYPE_CHECKING, TypeVar
 
-from launcher.model.reading import FETCH_AGAIN, Damaged, is_id, parse_json
-from launcher.preflight.findings import Check, Findings, Json, Refused
+from launcher.model.reading import FETCH_AGAIN, Damaged, Json, is_id, parse_json
+from launcher.preflight.findings import Check, Findings, Refused
 from launcher.preflight.folder import FolderFiles
-from launcher.preflight.stock import apply_class_rules
+from launcher.preflight.stock import byte_level_rules
 from launcher.tokenizer import byte_level
-from launcher.tokenizer.byte_level import RankFile
 from launcher.tokenizer.probes import PROBES, encode_all
+from launcher.tokenizer.ranks import RankFile, is_rank_file, tekken_spec
 from launcher.tokenizer.spec import build, is_byte_level, model_vocabulary
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ TOKENIZER_JSON, MODEL, VOCAB, MERGES = (
     "vocab.json",
     "merges.txt",
 )
-FILES = (TOKENIZER_JSON, MODEL, VOCAB, MERGES)
+TEKKEN = "tekken.json"
+FILES = (TOKENIZER_JSON, MODEL, VOCAB, MERGES, TEKKEN)
 LARGEST_ID = 2**22
 ELSEWHERE = "Or name a sound tokenizer in the recipe's `tokenizer.path`."
 T = TypeVar("T")
@@ -39,7 +41,7 @@ class Vocabulary:
 
 
 def read_vocabulary(
-    source: FolderFiles, tokenizer_class: str, settings: Json, found: Findings
+    source: FolderFiles, classes: list[str], settings: Json, found: Findings
 ) -> Vocabulary:
     damage: dict[str, str] = {}
 
@@ -57,19 +59,18 @@ def read_vocabulary(
     origin = TOKENIZER_JSON
     if spec:
         source.check_encoding(TOKENIZER_JSON, found)
-    elif model and (spec := read(MODEL, lambda _: model.spec())):
+    elif not model and (spec := read(TEKKEN, _parse_tekken)):
+        origin = TEKKEN
+        message = "It is the only sound vocabulary, and few tools read it."
+        found.repair(Check.CONVERTED_VOCABULARY, TEKKEN, message, None, TOKENIZER_JSON)
+    elif model and (spec := read(MODEL, lambda _: _convert(model, source))):
         origin = MODEL
         message = "It is the only sound vocabulary, and each reader converts it in its own way."
-        if isinstance(model, RankFile):
-            message = f"A tiktoken file stores no split rule. By its size, it gets {model.rule}'s."
         found.repair(Check.CONVERTED_VOCABULARY, MODEL, message, None, TOKENIZER_JSON)
     elif vocab and merges is not None:
         origin, spec = VOCAB, _join_pair(vocab, merges)
-        if not _salvage_rules(source, spec) and not apply_class_rules(
-            spec, tokenizer_class, settings
-        ):
-            message = "No file says how text is split before merging, so GPT-2's rule is used."
-            found.repair(Check.CONVERTED_VOCABULARY, VOCAB, message, None, TOKENIZER_JSON)
+        if not _salvage_rules(source, spec):
+            spec |= _rules_of_pair(classes, settings)
     else:
         raise _nothing_to_read(source, damage)
 
@@ -80,7 +81,7 @@ def read_vocabulary(
     if origin == TOKENIZER_JSON and merges is not None and merges != byte_level.merges_of(spec):
         damage[MERGES] = "Its merges are not those of tokenizer.json."
     for name, reason in damage.items():
-        rebuilt = name == TOKENIZER_JSON or (name != MODEL and is_byte_level(spec))
+        rebuilt = name == TOKENIZER_JSON or (name in (VOCAB, MERGES) and is_byte_level(spec))
         outcome = f"rebuilt from {origin}" if rebuilt else "left out"
         found.repair(Check.DAMAGED_VOCABULARY, name, reason, "damaged", outcome)
     sound = tuple(name for name in FILES if name in source and name not in damage)
@@ -88,7 +89,28 @@ def read_vocabulary(
 
 
 def _parse_spec(content: bytes) -> Json:
-    spec = parse_json(content)
+    return _validated(parse_json(content))
+
+
+def _parse_tekken(content: bytes) -> Json:
+    return _validated(tekken_spec(parse_json(content)))
+
+
+def _convert(model: "SentencePieceModel | RankFile", source: FolderFiles) -> Json:
+    if not isinstance(model, RankFile):
+        return model.spec()
+    code = [source.read(name) for name in source.paths if fnmatch(name, "tokeniz*.py")]
+    if spec := model.spec(code):
+        return _validated(spec)
+    message = (
+        "A tiktoken file does not store how text is split before merging, and a wrong rule gives "
+        "wrong ids. Put the model's tokenization_*.py beside it: its one `pat_str` is read, and "
+        f"nothing is run. {ELSEWHERE}"
+    )
+    raise Refused(Check.MISSING_VOCABULARY, source.paths[MODEL].name, message)
+
+
+def _validated(spec: Json) -> Json:
     backend = build(spec)
     if backend.get_vocab_size() == 0 or not isinstance(spec["model"], dict):
         raise Damaged("Its vocabulary is empty.")
@@ -102,7 +124,7 @@ def _parse_spec(content: bytes) -> Json:
 
 
 def _parse_model(content: bytes) -> "SentencePieceModel | RankFile":
-    if byte_level.is_rank_file(content):
+    if is_rank_file(content):
         ranks = RankFile.parse(content)
         _check_ids(ranks.ordinary)
         return ranks
@@ -143,13 +165,23 @@ def _join_pair(vocab: dict[str, int], merges: byte_level.Merges) -> Json:
     return byte_level.from_pair(vocab, merges)
 
 
+def _rules_of_pair(classes: list[str], settings: Json) -> Json:
+    for name in classes:
+        if rules := byte_level_rules(name, settings):
+            return rules
+    message = (
+        "No file says how text is split before merging, and a wrong rule gives wrong ids. Set "
+        "tokenizer_class in tokenizer_config.json: GPT2Tokenizer has GPT-2's rule."
+    )
+    raise Refused(Check.MISSING_VOCABULARY, VOCAB, f"{message} {ELSEWHERE}")
+
+
 def _salvage_rules(source: FolderFiles, spec: Json) -> bool:
     """The rules come first in a tokenizer.json, so one that is cut short usually still has them."""
     head = source.contents.get(TOKENIZER_JSON, b"").partition(b'"model":')[0]
     with suppress(Damaged, ValueError):
         rules = parse_json(head + b'"model": null}') | {"model": spec["model"]}
-        salvaged = _parse_spec(json.dumps(spec | rules).encode())
-        spec.update(salvaged)
+        spec.update(_validated(spec | rules))
         return True
     return False
 
@@ -179,7 +211,7 @@ def _nothing_to_read(source: FolderFiles, damage: dict[str, str]) -> Refused:
             message = f"It is missing, and {partner} is not enough. {FETCH_AGAIN} {ELSEWHERE}"
             return Refused(Check.MISSING_VOCABULARY, name, message)
     message = (
-        "There is no tokenizer.json, no tokenizer.model, and no vocab.json with merges.txt. "
+        "There is no tokenizer.json, tokenizer.model, tekken.json, or vocab.json with merges.txt. "
         f"Copy one from where the model came. {ELSEWHERE}"
     )
     return Refused(Check.MISSING_VOCABULARY, TOKENIZER_JSON, message)
