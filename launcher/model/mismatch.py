@@ -1,6 +1,5 @@
 """Whether a folder's tensors are the ones that its config describes."""
 
-import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -91,8 +90,6 @@ def compare_by_loading(config: Any, stored: Mapping[str, Shape]) -> Mismatch:
 
     from launcher.model.skeleton import meta_model
 
-    config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)  # `stored` has the shapes before quantizing
     with quietly():
         skeleton = meta_model(config)
         if not stored:

@@ -11,6 +11,7 @@ from launcher.model import adapter as adapters
 from launcher.model.config import CONFIG, context_length, import_without_torch, text_values
 from launcher.model.headers import DamagedWeights, TensorInfo
 from launcher.model.mismatch import needs_torch
+from launcher.model.published import format_of
 from launcher.model.reading import FETCH_AGAIN, Json
 from launcher.preflight.checks.adapter import check_adapter_rows
 from launcher.preflight.checks.config import (
@@ -29,7 +30,13 @@ from launcher.preflight.checks.embedding import (
 from launcher.preflight.checks.generation import GENERATION, check_generation
 from launcher.preflight.checks.tokenizer import check_tokenizer, tokenizer_files
 from launcher.preflight.checks.vocabulary import FILES, TOKENIZER_JSON
-from launcher.preflight.checks.weights import check_tensors, check_weight_files, files_to_download
+from launcher.preflight.checks.weights import (
+    can_check_tensors,
+    check_tensors,
+    check_weight_files,
+    files_to_download,
+    unquantized_shapes,
+)
 from launcher.preflight.draft import Draft
 from launcher.preflight.findings import Check, Finding, Findings, Refused
 from launcher.preflight.folder import FolderFiles
@@ -197,7 +204,7 @@ def _inspect_model(
         if recipe:
             raise Refused(Check.ARCHITECTURE, CONFIG, NEEDS_TRUST)
         findings.note(Check.ARCHITECTURE, CONFIG, NEEDS_TRUST)
-    can_build = not (obstacle or own_code)
+    can_build = not (obstacle or own_code) and can_check_tensors(values)
     draft = check_tokenizer(
         tokenizer_files(recipe and recipe.path, source), values, findings, recipe
     )
@@ -216,7 +223,11 @@ def _inspect_model(
     }
     config = parse(values, own_code)  # as repaired
     if can_build:
-        check_tensors(values, config, rows.shapes(tensors), entry, findings)
+        shapes = rows.shapes(tensors)
+        if tensors and format_of(values):
+            grown = {name: shapes[name] for name in rows.tables}
+            shapes = unquantized_shapes(values, folder, entry) | grown
+        check_tensors(values, config, shapes, entry, findings)
     context = context_length(config)
     return Repair(
         folder, source, draft, draft.finish(), values, files, entry, tensors, rows, context

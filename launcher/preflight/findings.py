@@ -24,9 +24,9 @@ class Check(Enum):
         "Rebuilt if the other files hold all that it said, else refused.",
     )
     ARCHITECTURE = (
-        "`model_type` or `architectures` is old or unknown, or needs the folder's own code.",
+        "`model_type` or `architectures` is old or unknown, or the model cannot be trained.",
         "Tools that look the model's class up by name would fail.",
-        "Old names are replaced. A run refuses a model that it cannot load.",
+        "Old names are replaced. `launch check` and runs refuse a model that cannot be trained.",
     )
     MISSING_VOCABULARY = (
         "There is no vocabulary file, half of `vocab.json` and `merges.txt`, or no split rule.",

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from launcher.model import config as configs
+from launcher.model import published
 from launcher.model.config import CONFIG, text_values
 from launcher.model.reading import FETCH_AGAIN, Json, is_id
 from launcher.preflight.findings import Check, Findings, Refused, one_line
@@ -32,7 +33,7 @@ def uses_own_code(values: Json, trusted: bool) -> bool:
 def parse(values: Json, own_code: bool) -> Any:
     """The config as transformers' class holds it, or a refusal with the class's complaint."""
     try:
-        return configs.parse_config(values, own_code=own_code)
+        return configs.parse_config(published.without_quantization(values), own_code=own_code)
     except Exception as error:  # config classes raise all kinds of errors on a wrong value
         message = f"transformers cannot read it: {one_line(error)} Correct that setting."
         raise Refused(Check.DAMAGED_SETTINGS, CONFIG, message) from error
@@ -74,9 +75,9 @@ def _repair_class(values: Json, config: Any, findings: Findings) -> None:
 
 
 def why_untrainable(values: Json, config: Any, own_code: bool) -> str | None:
-    """What no recipe can change."""
+    """Why no recipe can train this model, or None if one can."""
     declared = configs.declared_class(values)
     if not own_code and (not configs.generating_class(config) or declared.endswith("MaskedLM")):
         name = declared or type(config).__name__.removesuffix("Config")
         return f"{name} is not a causal language model, so it cannot be trained here."
-    return None
+    return published.why_untrainable(values)

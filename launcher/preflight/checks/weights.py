@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.errors import LaunchError
 from launcher.hub import Location
 from launcher.model import adapter as adapters
 from launcher.model import mismatch
@@ -53,19 +54,38 @@ def check_weight_files(
     return entries[0], {}
 
 
+def unquantized_shapes(values: Json, folder: Path, entry: str) -> dict[str, mismatch.Shape]:
+    """The tensors of a quantized folder, as its unquantized checkpoint would list them."""
+    from launcher.model.quantized import dequantized
+    from launcher.model.weights import open_tensors
+
+    try:
+        return {
+            name: t.shape for name, t in dequantized(values, open_tensors(folder, entry)).items()
+        }
+    except LaunchError as error:
+        raise Refused(Check.WEIGHTS_MISMATCH, entry, str(error)) from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        message = f"Its tensors are not in the format that config.json names. {FETCH_AGAIN}"
+        raise Refused(Check.WEIGHTS_MISMATCH, entry, message) from error
+
+
+def can_check_tensors(values: Json) -> bool:
+    """False in `launch preview`, which hides torch because it only needs the tokenizer."""
+    from transformers import is_torch_available
+
+    return not mismatch.needs_torch(values) or is_torch_available()
+
+
 def check_tensors(
     values: Json, config: Any, shapes: Mapping[str, mismatch.Shape], entry: str, findings: Findings
 ) -> None:
     """The model must build, and find each of its tensors in `shapes` unless that is empty."""
-    from transformers import is_torch_available
-
     try:
-        if not mismatch.needs_torch(values):
-            found = mismatch.compare_with_list(config, shapes) if shapes else mismatch.Mismatch()
-        elif is_torch_available():
+        if mismatch.needs_torch(values):
             found = mismatch.compare_by_loading(config, shapes)
-        else:  # `launch preview` hides torch, because it only needs the tokenizer
-            return
+        else:
+            found = mismatch.compare_with_list(config, shapes) if shapes else mismatch.Mismatch()
     except Exception as error:  # model classes raise all kinds of errors on a wrong value
         message = f"transformers cannot build the model: {one_line(error)} Correct that setting."
         raise Refused(Check.DAMAGED_SETTINGS, CONFIG, message) from error
