@@ -137,8 +137,8 @@ def test_a_gpu_that_the_plan_missed_is_not_left_idle_in_silence(tmp_path, monkey
 
 
 def test_a_wrong_kernel_is_caught_before_step_one(tmp_path, monkeypatch):
-    rotate = kernels.rotate
-    monkeypatch.setattr(kernels, "rotate", lambda *inputs: rotate(*inputs[:-1], 1))
+    rotated = kernels._rotated  # the backward pass turns the wrong way
+    monkeypatch.setattr(kernels, "_rotated", lambda *inputs: rotated(*inputs[:-1], 1))
     recipe = plain_recipe(tmp_path)
     assert train_here(recipe)["path"] == "packed"
     assert_matches_plain_loop(recipe)
