@@ -4,6 +4,8 @@ import io
 import json
 import sys
 import tempfile
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +14,9 @@ import typer
 from launcher.commands.run import Overrides, RecipePath
 
 if TYPE_CHECKING:
-    from launcher.data import Examples
+    from launcher.data import Sequence
 
+LARGE = 2**20  # bytes of data
 IGNORED = -100  # the label of a token that is not trained, as PyTorch has it
 
 
@@ -29,46 +32,64 @@ def preview(
         bool, typer.Option("--json", help="Print every example's ids and labels, a line each.")
     ] = False,
 ) -> None:
-    """Show examples as the model sees them. Writes nothing."""
+    """Show examples as the model sees them. The run folder is left alone."""
+    from launcher.model.config import import_without_torch
     from launcher.recipe import load_recipe
 
     settings = load_recipe(recipe, overrides or ())
+    import_without_torch()
 
-    from rich.console import Console
-
-    from launcher.data import display
+    from launcher.data import display, local_files
+    from launcher.data.prepare import first_examples, length_limit
+    from launcher.data.steps import Steps
     from launcher.errors import LaunchError
-    from launcher.pipeline.sources import read_sources
-    from launcher.report.terminal import console
+    from launcher.pipeline.sources import check_model, tokenize
+    from launcher.report.terminal import console, stdout
+
+    if held_out and not settings.data.eval:
+        raise LaunchError("--eval: the recipe holds nothing out. Set data.eval.")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its locale may lack the data's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    out = console if as_json else stdout
+    diagnosis = check_model(settings)
+    decoder = diagnosis.tokenizer.backend
+
+    # Which rows are held out is known only at the end, and with large data that is too late.
+    size = sum(file.stat().st_size for file in local_files(settings.data)["data.path"])
+    early = not (as_json or held_out or 0 < size < LARGE)
+    if early:
+        limit = length_limit(settings.data, diagnosis.context_length)
+        kwargs = settings.tokenizer.chat_template_kwargs
+        first = first_examples(settings.data, diagnosis.tokenizer, limit, kwargs)
+        display.show_examples(decoder, islice(first, count), out)
+        sys.stdout.flush()
+        console.print("\nThese are the first rows. The rest is tokenized now, for the launch too.")
 
     with tempfile.TemporaryDirectory() as scratch:
-        _, dataset = read_sources(settings, Path(scratch) / "data", download_weights=False)
-        examples = dataset.eval if held_out else dataset.train
-        if examples is None:
-            raise LaunchError("--eval: the recipe holds nothing out. Set data.eval.")
+        dataset = tokenize(settings, diagnosis, Path(scratch) / "data")
+        examples = dataset.eval if held_out and dataset.eval else dataset.train
+        epoch = Steps(examples, settings.train, shuffle=False).epoch(0)
+        listed = ((examples.origin(index), examples.sequences(index)) for index in epoch)
         if as_json:
-            _print_json(examples)
-            out = console
+            _print_json(listed)
         else:
-            if isinstance(sys.stdout, io.TextIOWrapper):  # its locale may lack the data's letters
-                sys.stdout.reconfigure(errors="backslashreplace")
-            out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-            display.show_examples(dataset.folder, examples, count, out)
+            if not early:
+                display.show_examples(decoder, islice(listed, count), out)
             display.show_lengths(examples, out)
         display.show_summary(dataset, out)
         if notes:
             display.show_notes(dataset, out)
 
 
-def _print_json(examples: "Examples") -> None:
+def _print_json(examples: Iterable[tuple[str, list["Sequence"]]]) -> None:
     """An example that became several sequences has a line for each, with the same `example`."""
     import numpy as np
 
-    for index in range(len(examples)):
-        for sequence in examples.sequences(index):
+    for number, (origin, sequences) in enumerate(examples):
+        for sequence in sequences:
             line = {
-                "example": index,
-                "origin": examples.origin(index),
+                "example": number,
+                "origin": origin,
                 "input_ids": sequence.ids.tolist(),
                 "labels": np.where(sequence.targets, sequence.ids, IGNORED).tolist(),
             }

@@ -3,7 +3,7 @@
 from launcher.data.cache import Dataset, Examples, Sequence, open_data
 from launcher.data.display import sample_with_mask, show_summary
 from launcher.data.paths import local_files
-from launcher.data.prepare import data_changes, prepare_data
+from launcher.data.prepare import prepare_data
 from launcher.data.prompts import (
     Prompt,
     Prompting,
@@ -20,7 +20,6 @@ __all__ = [
     "Prompt",
     "Prompting",
     "Sequence",
-    "data_changes",
     "encode_prompt",
     "held_out_prompts",
     "local_files",

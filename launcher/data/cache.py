@@ -35,6 +35,10 @@ class Sequence:
     ids: np.ndarray
     targets: np.ndarray  # True where that token is a label; not shifted, and never at position 0
 
+    @classmethod
+    def of(cls, tokens: Tokens) -> "Sequence":
+        return cls(np.array(tokens.ids), np.frombuffer(tokens.target_bytes(), np.bool_))
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -131,18 +135,17 @@ class CacheWriter(ExitStack):
         }
         self._starts = {name: array("q", [0]) for name in ARRAYS if name.endswith("_starts")}
         self.digests = array("Q")  # equal for equal examples
+        self.row_digests = array("q")  # equal for examples that come from one row
         self.target_counts = array("q")
 
     def __len__(self) -> int:
         return len(self.digests)
 
-    def add(self, origin: str, sequences: list[Tokens]) -> None:
+    def add(self, origin: str, sequences: list[Tokens], row_digest: int) -> None:
         digest, target_count = xxhash.xxh3_64(), 0
         for tokens in sequences:
-            targets = bytearray(len(tokens.ids))
-            for start, end in tokens.spans:
-                targets[start:end] = b"\1" * (end - start)
-                target_count += end - start
+            targets = tokens.target_bytes()
+            target_count += targets.count(1)
             self._files["ids"].write(tokens.ids)
             self._append("targets", "sequence_starts", targets)
             digest.update(tokens.ids)
@@ -150,6 +153,7 @@ class CacheWriter(ExitStack):
         self._append("origins", "origin_starts", origin.encode(errors="replace"))
         self._starts["example_starts"].append(len(self._starts["sequence_starts"]) - 1)
         self.digests.append(digest.intdigest())
+        self.row_digests.append(row_digest)
         self.target_counts.append(target_count)
 
     def _append(self, name: str, starts: str, content: bytes | bytearray) -> None:

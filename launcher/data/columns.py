@@ -18,14 +18,23 @@ NAMES = {
     "history": ("history",),
     "reasoning": ("reasoning", "reasoningcontent", "thinking"),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chattemplatekwargs",),
     "text": ("text",),
 }
 PARTS = {name + plural: part for part in NAMES for name in NAMES[part] for plural in ("", "s")}
+IGNORE = "ignore"  # the key of `data.columns` that names the columns to pass over
+_CHAT = ("system", "tools", "chat_template_kwargs")
 SHAPES = {
-    "messages": ("messages", "system", "tools"),
-    "response": ("system", "history", "prompt", "input", "reasoning", "response", "tools"),
+    "messages": ("messages", *_CHAT),
+    "response": ("history", "prompt", "input", "reasoning", "response", *_CHAT),
     "text": ("text",),
 }
+# What corpora record about a document. Any other column beside `text` may be its label.
+_METADATA = re.compile(
+    r"(?!label|class|categ)\w*(id|idx|index|url|uri|path|date|timestamp|count|length|hash)s?|"
+    r"licen[cs]e|meta(data)?|source|dump|lang(uage)?(score)?|title|(file)?name|file|author|split|created(at)?|"
+    r"added|version|tokens|unnamed\d+|indexlevel\d+"
+)
 
 
 class UnknownColumns(LaunchError):
@@ -42,29 +51,40 @@ def read_mapping(columns: Mapping[str, str] | None) -> Columns:
     """`data.columns`, with keys such as `instruction` turned into the part that they mean."""
     mapping = {}
     for key, column in (columns or {}).items():
-        part = PARTS.get(plain(key))
+        part = IGNORE if key == IGNORE else PARTS.get(plain(key))
         if part is None or part in mapping:
             problem = "repeats another key" if part else "is not a part of an example"
-            raise LaunchError(f"data.columns: `{key}` {problem}. The keys are {', '.join(NAMES)}.")
+            keys = ", ".join([*NAMES, IGNORE])
+            raise LaunchError(f"data.columns: `{key}` {problem}. The keys are {keys}.")
         mapping[part] = column
     return mapping
 
 
+def mapped_names(mapping: Columns) -> set[str]:
+    return {plain(column) for part, column in mapping.items() if column and part != IGNORE}
+
+
+def ignored_names(mapping: Columns) -> set[str]:
+    return {plain(column) for column in mapping.get(IGNORE, "").split(",")}
+
+
 def known_columns(columns: Iterable[str], mapping: Columns) -> int:
     """How many of these names mean something: what tells a header from a title or a row."""
-    mapped = {plain(column) for column in mapping.values() if column}
+    mapped = mapped_names(mapping) | {"label"}
     names = {plain(column) for column in columns if len(column) < 200}
     return sum(name in PARTS or name in mapped for name in names)
 
 
-def find_columns(columns: Iterable[str], mapping: Columns) -> Columns:
+def find_columns(columns: Iterable[str], mapping: Columns, *, needs_answer: bool = True) -> Columns:
     """Detect whatever `mapping` leaves unsaid. A part mapped to "" is left out."""
-    columns = [column for column in columns if column.strip()]
+    ignored = ignored_names(mapping)
+    columns = [column for column in columns if column.strip() and plain(column) not in ignored]
+    mapping = {part: column for part, column in mapping.items() if part != IGNORE}
     found = {part: _named(column, columns) for part, column in mapping.items() if column}
     taken = {column for candidates in found.values() for column in candidates}
-    for column in columns:
-        part = PARTS.get(plain(column))
-        if part and part not in mapping and column not in taken:
+    free = [column for column in columns if column not in taken]
+    for column in free:
+        if (part := PARTS.get(plain(column))) and part not in mapping:
             found.setdefault(part, []).append(column)
     if "prompt" not in found and "input" in found and "input" not in mapping:
         found["prompt"] = found.pop("input")
@@ -74,23 +94,43 @@ def find_columns(columns: Iterable[str], mapping: Columns) -> Columns:
 
     asked = {"response" if part == "prompt" else part for part in mapping if mapping[part]}
     shape = next((name for names in (asked, found) for name in SHAPES if name in names), None)
-    if shape == "text" and "prompt" in found and "text" not in asked:
-        raise _unknown("`text` could be the answer, or the whole example", columns, found)
+    if shape == "text" and "text" not in asked:
+        others = [c for c in free if c not in found["text"] and not _METADATA.fullmatch(plain(c))]
+        if "prompt" in found:
+            raise _unknown("`text` could be the answer, or the whole example", columns, found)
+        if [plain(column) for column in others] == ["label"] or (others and not needs_answer):
+            shape, found["prompt"], found["response"] = "response", found["text"], others
+        elif others:
+            raise _text_or_prompt(found["text"][0], others, columns)
+    if not needs_answer and shape != "messages":
+        if shape is None and len(columns) == 1:
+            found.setdefault("prompt", columns)
+        if found.get("prompt"):
+            shape, found["response"] = "response", []
     if shape is None or (shape == "response" and not (found.get("prompt") and shape in found)):
         raise _unknown("cannot tell which columns hold the prompt and the answer", columns, found)
     for part in SHAPES[shape]:
         if len(found.get(part, ())) > 1:
-            rivals = " and ".join(f"`{column}`" for column in found[part])
+            rivals = " and ".join(f"`{column.strip()}`" for column in found[part])
             raise _unknown(f"{rivals} could each be the {part}", columns, found)
-    return {part: found[part][0] for part in SHAPES[shape] if part in found}
+    return {part: found[part][0] for part in SHAPES[shape] if found.get(part)}
 
 
 def _named(wanted: str, columns: list[str]) -> list[str]:
-    matches = [column for column in columns if column == wanted]
+    matches = [column for column in columns if column.rstrip() == wanted.rstrip()]
     matches = matches or [column for column in columns if plain(column) == plain(wanted)]
     if not matches:
         raise _unknown(f"data.columns names `{wanted}`, but there is no such column", columns, {})
     return matches
+
+
+def _text_or_prompt(text: str, others: list[str], columns: list[str]) -> UnknownColumns:
+    answer = next((name for name in others if plain(name) == "label"), others[0])
+    problem = (
+        f"`{text}` could be a prompt whose answer is `{answer}`. To train on it as plain text "
+        f"instead, set `data.columns: {{text: {quoted(text)}}}`"
+    )
+    return _unknown(problem, columns, {"prompt": [text], "response": [answer]})
 
 
 def _unknown(problem: str, columns: list[str], found: dict[str, list[str]]) -> UnknownColumns:
@@ -100,13 +140,13 @@ def _unknown(problem: str, columns: list[str], found: dict[str, list[str]]) -> U
         spare = [name for name in columns if name not in pair.values() and plain(name) != "id"]
         for part in ("prompt", "response"):
             guess[part] = pair.get(part) or (spare.pop(0) if spare else "COLUMN")
-    line = ", ".join(f"{part}: {_quoted(column)}" for part, column in guess.items())
+    line = ", ".join(f"{part}: {quoted(column)}" for part, column in guess.items())
     return UnknownColumns(
-        f"{problem}.\n  Columns found: {', '.join(map(_quoted, columns[:40])) or 'none'}\n"
+        f"{problem}.\n  Columns found: {', '.join(map(quoted, columns[:40])) or 'none'}\n"
         f"  Name the right ones under `data:` in the recipe, like this:\n    columns: {{{line}}}"
     )
 
 
-def _quoted(column: str) -> str:
+def quoted(column: str) -> str:
     """A name as YAML will read it back."""
     return column if re.fullmatch(r"[^\W\d]\w{0,60}", column) else repr(column[:60])

@@ -1,11 +1,10 @@
 """Showing prepared data to people."""
 
-import re
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import tokenizers
@@ -15,20 +14,19 @@ from rich.text import Text
 
 from launcher.data.cache import NOTES, TOKENIZER, Dataset, Examples, Sequence, open_data
 from launcher.data.formats.rows import DataFile
-from launcher.report.terminal import console
+from launcher.data.steps import taken
+from launcher.report.terminal import console, printable
 
-Item = TypeVar("Item")
-
-SKIPPED = ("empty", "too long", "in the evaluation data")
+SKIPPED = ("empty", "switched off", "too long", "in the evaluation data")
 KEPT = {
     "duplicate": "duplicate, kept",
     "shortened": "shortened by whole turns",
+    "split": "split, being longer than the limit",
     "unused turn": "with a turn that is not trained",
     "typed marker": "with a marker typed as text",
 }
 LOG_SECONDS = 30
 PREFIX_SAMPLE = 2000  # examples
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counting[Item](items: Iterator[Item], title: str, sources: list[DataFile]) -> Iterator[Item]:
@@ -57,16 +55,23 @@ def show_summary(dataset: Dataset, out: Console = console) -> None:
         f"{summary['target_tokens']:,} are targets; longest {train.longest_sequence:,}, "
         f"limit {summary['max_length']:,}"
     )
+    if any(weight != 1 for _, weight in train.mixture):
+        shares = [
+            f"{taken(count, weight):,} (weight {weight:g})" for count, weight in train.mixture
+        ]
+        out.print(f"  An epoch takes {' + '.join(shares)} examples")
+    if dataset.template_kwargs:
+        out.print(f"  Template mode: {json.dumps(dataset.template_kwargs, ensure_ascii=False)}")
     for lines in (
         [_file_line(file) for file in summary["files"]],
         [f"left out {line}" for line in summary["left_out"]],
     ):
         more = [f"and {len(lines) - 8:,} more"] * (len(lines) > 8)
         for line in lines[:8] + more:
-            out.print(f"  {_printable(line)}")
+            out.print(f"  {printable(line)}")
     for kind, (count, first) in summary["notes"].items():
         line = f"  {count:,} {KEPT.get(kind, f'skipped, {kind}')} (first: {first})"
-        out.print(_printable(line), style="yellow")
+        out.print(printable(line), style="yellow")
     if summary["notes"]:
         out.print(f"  Each is listed in a run's data/{NOTES}, and by `launch preview --notes`.")
 
@@ -74,7 +79,7 @@ def show_summary(dataset: Dataset, out: Console = console) -> None:
 def show_notes(dataset: Dataset, out: Console) -> None:
     with (dataset.folder / NOTES).open(encoding="utf-8") as lines:
         for line in lines:
-            out.out(_printable(line), end="")
+            out.out(printable(line), end="")
 
 
 def _counted(count: int, noun: str) -> str:
@@ -94,29 +99,30 @@ def _file_line(file: dict) -> str:
 
 def sample_with_mask(folder: Path) -> list[tuple[str, bool]]:
     """The first example, as runs of text that are or are not targets."""
-    runs = _runs(open_data(folder).train.sequences(0)[-1], _decoder(folder), set())
+    decoder = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+    runs = _runs(open_data(folder).train.sequences(0)[-1], decoder, set())
     return [(text, is_target) for text, is_target, _ in runs]
 
 
-def show_examples(folder: Path, examples: Examples, count: int, out: Console) -> None:
+def show_examples(
+    decoder: tokenizers.Tokenizer, examples: Iterable[tuple[str, list[Sequence]]], out: Console
+) -> None:
     """Without colour, as in a pipe, brackets stand around the targets."""
-    decoder = _decoder(folder)
     added = decoder.get_added_tokens_decoder().items()
     special = {index for index, token in added if token.content.strip()}
     opening, closing = ("", "") if out.color_system and not out.no_color else ("⟦", "⟧")
     key = (f"{opening}target{closing}", "green"), "  ", ("context", "dim"), "  "
     out.print(Text.assemble(*key, ("special token", "reverse") if not opening else ""))
-    for index in range(min(count, len(examples))):
-        sequences = examples.sequences(index)
+    for origin, sequences in examples:
         for number, sequence in enumerate(sequences, start=1):
             part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
             counts = f"{len(sequence.ids):,} tokens, {sequence.targets.sum():,} targets"
-            out.print(_printable(f"\n── {examples.origin(index)}{part}: {counts}"), style="bold")
+            out.print(printable(f"\n── {origin}{part}: {counts}"), style="bold")
             shown, inside = Text(), False
             for text, is_target, is_special in _runs(sequence, decoder, special):
                 shown.append((opening if is_target else closing) * (is_target != inside))
                 style = ("green" if is_target else "dim") + " reverse" * is_special
-                shown.append(_printable(text), style)
+                shown.append(printable(text), style)
                 inside = is_target
             out.print(shown.append(closing * inside))
 
@@ -145,10 +151,6 @@ def common_prefix_share(examples: Examples) -> float:
     return shared / sum(map(len, sequences))
 
 
-def _decoder(folder: Path) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
-
-
 def _runs(
     sequence: Sequence, decoder: tokenizers.Tokenizer, special: set[int]
 ) -> Iterator[tuple[str, bool, bool]]:
@@ -166,8 +168,3 @@ def _runs(
         text = decoder.decode(ids[previous:end], skip_special_tokens=False)
         yield text[len(before) :], *kinds[start]
         previous = start
-
-
-def _printable(text: str) -> str:
-    """Control characters in the data must not drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,123 +1,107 @@
-"""The files of one split of a Hub data set. No loading script is ever run."""
+"""The files of one split of a Hub data set, as the `datasets` library chooses them."""
 
 import re
+import tempfile
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import dataset_info, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.repocard import metadata_load
+from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 
 from launcher.data.formats.rows import DataFile
-from launcher.data.paths import SPLIT_WORDS, in_order, is_data_file, named_for
 from launcher.errors import LaunchError
 from launcher.hub import explain_hub_errors
 
-CARD = "README.md"
-_SHARD = re.compile(r"-\d+-of-(\d+)")
-_SHARDED_SPLIT = re.compile(r"data/(.+?)-\d{5}-of-\d{5}")
+CARDS = ("README.md", ".huggingface.yaml")
+FORMATS = ("json", "csv", "parquet", "arrow", "text")
+# Options of a card that leave the rows as they are, or that our readers detect themselves.
+HARMLESS_OPTIONS = {"name", "version", "description", "data_dir", "data_files", "features"}
+HARMLESS_OPTIONS |= {"sep", "delimiter", "chunksize", "batch_size"}
 
 
-def hub_files(repository: str, config: str | None, splits: Sequence[str]) -> list[DataFile]:
-    """Download the first of `splits` that exists, and no other."""
+def hub_files(repository: str, subset: str | None, splits: Sequence[str]) -> list[DataFile]:
+    """Download the first of `splits` that exists, and no other. No loading script is run."""
     with explain_hub_errors(repository, "dataset"):
-        snapshot, listing, online = _open_repository(repository)
-    data_files = in_order([name for name in listing if is_data_file(name)])
-    if not data_files:
-        raise LaunchError(
-            f"{repository}: it holds no JSON, JSONL, CSV, TSV, Parquet or xlsx file. "
-            "If a script loads it, save it with the `datasets` library and name that file."
+        snapshot = Path(
+            snapshot_download(repository, repo_type="dataset", allow_patterns=list(CARDS))
         )
-    try:
-        by_split = _splits(data_files, _config(repository, snapshot / CARD, config))
-    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):
-        raise LaunchError(
-            f"{repository}: the `configs` in its {CARD} cannot be read. "
-            f"Get the files with `hf download {repository} --repo-type dataset` and name them."
-        ) from None
-    names = next((by_split[split] for split in splits if by_split.get(split)), [])
-    shards = _SHARD.search(names[0]) if names else None
-    if not online and (not names or (shards and len(names) < int(shards[1]))):
-        raise LaunchError(
-            f"{repository}: the Hub cannot be reached, and the split `{splits[0]}` is not "
-            "wholly in the cache. Run this once with a network, or name a local file."
-        )
+        try:
+            tree = get_cached_repo_tree(repository, repo_type="dataset", revision=snapshot.name)
+        except errors.CachedRepoTreeNotFoundError:
+            raise _not_cached(repository, splits[0]) from None
+    kind, by_split = _files_by_split(repository, subset, snapshot, [file.path for file in tree])
+    names = next((by_split[split] for split in splits if by_split.get(split)), None)
     if not names:
-        present = [split for split in by_split if by_split[split]]
         raise LaunchError(
-            f"{repository}: it has no split `{'` or `'.join(splits)}`, only {', '.join(present)}. "
-            f"Name one as {repository}{f':{config}' if config else ''}@SPLIT."
+            f"{repository}: it has no split `{'` or `'.join(splits)}`, only {', '.join(by_split)}. "
+            f"Name one as {repository}{f':{subset}' if subset else ''}@SPLIT."
         )
     with explain_hub_errors(repository, "dataset"):
-        for name in names:
-            if not (snapshot / name).exists():
+        try:
+            for name in names:
                 hf_hub_download(repository, name, repo_type="dataset", revision=snapshot.name)
-    return [DataFile(f"{repository}/{name}", snapshot / name) for name in names]
+        except errors.LocalEntryNotFoundError:
+            raise _not_cached(repository, splits[0]) from None
+    return [DataFile(f"{repository}/{name}", snapshot / name, kind == "text") for name in names]
 
 
-def _open_repository(repository: str) -> tuple[Path, list[str], bool]:
-    """Its folder in the cache, its files, and whether the Hub itself listed them."""
-    try:
-        info = dataset_info(repository, timeout=20)
-    except (OSError, errors.HTTPError):
-        for name in (CARD, ".gitattributes"):
-            if isinstance(
-                cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str
-            ):
-                snapshot = Path(cached).parent
-                return snapshot, [str(f.relative_to(snapshot)) for f in snapshot.rglob("*")], False
-        raise
-    listing = [sibling.rfilename for sibling in info.siblings or []]
-    candidates = [name for name in (CARD, ".gitattributes") if name in listing] or listing
-    if not candidates:
-        return Path(), [], True
-    # Asking by branch records its commit in the cache, where an offline run looks for it.
-    first = Path(hf_hub_download(repository, candidates[0], repo_type="dataset"))
-    return first.parents[candidates[0].count("/")], listing, True
+def _not_cached(repository: str, split: str) -> LaunchError:
+    return LaunchError(
+        f"{repository}: the Hub cannot be reached, and the split `{split}` is not "
+        "wholly in the cache. Run this once with a network, or name a local file."
+    )
 
 
-def _config(repository: str, card: Path, wanted: str | None) -> dict[str, Any]:
-    stated = (metadata_load(card) or {}).get("configs") if card.exists() else None
-    configs = {
-        str(entry["config_name"]): entry for entry in stated or [] if isinstance(entry, dict)
-    }
-    configs = configs or {"default": {}}
-    marked = [name for name in configs if configs[name].get("default") or name == "default"]
-    name = wanted or next(iter(configs if len(configs) == 1 else marked), None)
-    if name not in configs:
-        problem = f"it has no subset `{wanted}`" if wanted else "it has several subsets"
-        raise LaunchError(
-            f"{repository}: {problem}. Name one of {', '.join(list(configs)[:30])}, "
-            f"as in {repository}:{next(iter(configs))}."
-        )
-    return configs[name]
+def _files_by_split(
+    repository: str, subset: str | None, snapshot: Path, listing: list[str]
+) -> tuple[str, dict[str, list[str]]]:
+    """The data's format, and the files of each split.
+
+    `datasets` decides by the card and the file names alone, so it is shown a folder of empty
+    files. That needs no download, and gives the same answer offline.
+    """
+    import datasets
+
+    by_hand = f"Get the files with `hf download {repository} --repo-type dataset` and name them."
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch).resolve() / "repository"
+        folder.mkdir()
+        for name in listing:
+            if name != "dataset_infos.json" and not name.endswith((".py", ".zip")):
+                if not (path := (folder / name).resolve()).is_relative_to(folder):
+                    continue
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes((snapshot / name).read_bytes() if name in CARDS else b"")
+        try:
+            builder = datasets.load_dataset_builder(str(folder), subset, cache_dir=scratch)
+            by_split = {
+                str(split): [str(Path(file).relative_to(folder)) for file in files]
+                for split, files in builder.config.data_files.items()
+            }
+        except Exception as error:  # noqa: BLE001  A card can hold anything.
+            raise LaunchError(f"{repository}: {_why(error, repository, subset, folder)}") from None
+    kind = builder.info.builder_name
+    if kind not in FORMATS:
+        raise LaunchError(f"{repository}: it holds {kind} data, and only text can be trained on.")
+    if options := _reading_options(builder.config):
+        raise LaunchError(f"{repository}: its card sets {', '.join(options)}. {by_hand}")
+    return kind, by_split
 
 
-def _splits(names: list[str], config: dict[str, Any]) -> dict[str, list[str]]:
-    """The files of each split: as the card states them, or else by their names."""
-    folder = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
-
-    def matching(patterns: str | list[str]) -> list[str]:
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        return [name for name in names if any(_matches(name, folder + p) for p in patterns)]
-
-    if stated := config.get("data_files"):
-        if isinstance(stated, list) and isinstance(stated[0], dict):
-            return {entry["split"]: matching(entry["path"]) for entry in stated}
-        return {"train": matching(stated)}
-    names = matching("**")
-    sharded: dict[str, list[str]] = {}
-    for name in names:
-        if found := _SHARDED_SPLIT.match(name.removeprefix(folder)):
-            sharded.setdefault(found[1], []).append(name)
-    named = {split: named_for(split, names) for split in SPLIT_WORDS}
-    return sharded or (named if any(named.values()) else {"train": names})
+def _reading_options(config: Any) -> list[str]:
+    usual = type(config)()
+    names = (field.name for field in fields(config) if field.name not in HARMLESS_OPTIONS)
+    return [name for name in names if getattr(config, name) != getattr(usual, name)]
 
 
-def _matches(name: str, pattern: str) -> bool:
-    pattern = pattern.removeprefix("./")
-    if "**" in pattern:
-        return fnmatchcase(name, pattern.replace("**/", "*"))
-    return fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+def _why(error: Exception, repository: str, subset: str | None, folder: Path) -> str:
+    text = str(error).replace(f"{folder}/", "").replace(str(folder), repository)
+    if found := re.search(r"(?:Available|available configs): \[(.*?)\]", text):
+        names = re.findall(r"'(.*?)'", found[1])[:30]
+        problem = f"it has no subset `{subset}`" if subset else "it has several subsets"
+        return f"{problem}. Name one of {', '.join(names)}, as in {repository}:{names[0]}."
+    return (
+        f"the `datasets` library finds no rows to read ({text[:200]}). If a script loads it or "
+        f"it is zipped, get it with `hf download {repository} --repo-type dataset` and name a file."
+    )

@@ -4,14 +4,21 @@ import difflib
 import glob
 import re
 from collections.abc import Sequence
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from launcher.data.formats.rows import DataFile
 from launcher.errors import LaunchError
+from launcher.hub import HUB_ID
 from launcher.recipe.schema import DataEntry, DataSettings
+from launcher.run.folder import RunFolder
+from launcher.run.state import is_run
 
-DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx|xlsm)(\.gz)?$", re.IGNORECASE)
-HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
+DATA_FILE = re.compile(
+    r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx|xlsm)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
+)
+HUB_PATH = re.compile(r"(?P<repository>[^:@]+/[^:@]+)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.-]+))?")
 METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 EVAL_SPLITS = ("validation", "test")
 SPLIT_WORDS = {
@@ -21,39 +28,40 @@ SPLIT_WORDS = {
 }
 
 
-def find_files(
-    key: str, paths: str | list[str], splits: Sequence[str], left_out: list[str]
-) -> list[DataFile]:
-    """Each file once, in order. Where there are splits, the first of `splits` that exists."""
-    sources: dict[Path, DataFile] = {}
-    for path in [paths] if isinstance(paths, str) else paths:
-        found = files_at(path, splits, left_out)
-        if not found and (hub_id := as_hub_id(path)):
-            from launcher.data.hub import hub_files
-
-            wanted = [hub_id["split"]] if hub_id["split"] else splits
-            found = hub_files(hub_id["repo"], hub_id["config"], wanted)
-        if not found:
-            raise LaunchError(f"{key}: {_why_nothing(path)}")
-        for source in found:
-            sources.setdefault(source.path.resolve(), source)
-    return list(sources.values())
+def entries_of(settings: DataSettings) -> list[DataEntry]:
+    """Each entry of `data.path`, filled in from the `data` section."""
+    listed = settings.path if isinstance(settings.path, list) else [settings.path]
+    entries = [DataEntry(path=entry) if isinstance(entry, str) else entry for entry in listed]
+    shared = {"split": settings.split, "columns": settings.columns, "system": settings.system}
+    return [DataEntry(**shared | entry.model_dump(exclude_none=True)) for entry in entries]
 
 
 def local_files(settings: DataSettings) -> dict[str, list[Path]]:
-    """The files on this machine that would be read now, by recipe key. It asks no network."""
-    listed = settings.path if isinstance(settings.path, list) else [settings.path]
-    entries = [DataEntry(path=entry) if isinstance(entry, str) else entry for entry in listed]
-    train = [f for e in entries for f in files_at(e.path, [e.split or settings.split], [])]
-    held_out = files_at(settings.eval, EVAL_SPLITS, []) if isinstance(settings.eval, str) else []
+    """The files on this machine that would be read now, by recipe key. It uses no network."""
+    train = [f for e in entries_of(settings) for f in _files_at(e.path, [e.split or "train"], [])]
+    held_out = _files_at(settings.eval, EVAL_SPLITS, []) if isinstance(settings.eval, str) else []
     return {
         key: list({file.path.resolve(): file.path for file in files}.values())
         for key, files in (("data.path", train), ("data.eval", held_out))
     }
 
 
-def files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
-    """The files on this machine that a path stands for, if any."""
+def find_files(key: str, path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
+    """Each file once, in order. Where there are splits, the first of `splits` that exists."""
+    if found := _files_at(path, splits, left_out):
+        return list({file.path.resolve(): file for file in found}.values())
+    # A mistyped local path must not be sent to the Hub.
+    looks_local = DATA_FILE.search(path) or path.endswith(".txt") or Path(path).parent.exists()
+    named = HUB_PATH.fullmatch(path)
+    if looks_local or not named or not HUB_ID.fullmatch(named["repository"]):
+        raise LaunchError(f"{key}: {_why_nothing(path)}")
+    from launcher.data.hub import hub_files
+
+    wanted = [named["split"]] if named["split"] else splits
+    return hub_files(named["repository"], named["subset"], wanted)
+
+
+def _files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
     place = Path(path).expanduser()
     if not path.strip():
         return []
@@ -61,55 +69,65 @@ def files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[Data
         return [DataFile(path, place)]
     if place.is_dir():
         return _folder_files(place, splits, left_out)
-    sources = []
-    matches = [Path(name) for name in in_order(glob.glob(str(place), recursive=True))]  # noqa: PTH207
-    for match in matches:
+    files = []
+    matches = [Path(name) for name in glob.glob(str(place), recursive=True)]  # noqa: PTH207
+    root = Path(*takewhile(lambda part: not glob.has_magic(part), place.parts))
+    for match in _in_order(_outside_runs(matches, root)):
         if match.is_dir():
-            sources += _folder_files(match, splits, left_out)
-        elif is_data_file(match.name) or (match.suffix == place.suffix and match.name[:2] != "~$"):
-            sources.append(DataFile(str(match), match))
+            files += _folder_files(match, splits, left_out)
+        elif _is_clutter(Path(match.name)):
+            continue
+        elif DATA_FILE.search(match.name) or match.suffix == place.suffix:
+            files.append(DataFile(str(match), match))
         else:
             left_out.append(f"{match}: not a data file")
-    return sources
-
-
-def as_hub_id(path: str) -> re.Match[str] | None:
-    """A mistyped local path must not be sent to the Hub."""
-    looks_local = DATA_FILE.search(path) or path.endswith(".txt") or Path(path).parent.exists()
-    return None if looks_local else HUB_ID.fullmatch(path)
-
-
-def is_data_file(name: str) -> bool:
-    parts = Path(name).parts
-    hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in parts)
-    return bool(DATA_FILE.search(name)) and not hidden and parts[-1] not in METADATA
-
-
-def named_for(split: str, names: Sequence[str]) -> list[str]:
-    """The files that are named for a split, as in `train.csv` or `data/test-00001.parquet`."""
-    words = "|".join(map(re.escape, SPLIT_WORDS.get(split, (split,))))
-    pattern = re.compile(f"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
-    return [name for name in names if pattern.search(name)]
+    return files
 
 
 def _folder_files(folder: Path, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
-    runs = [marker.parent for marker in folder.rglob("preflight.json")]
-    files = (file for file in folder.rglob("*") if not any(map(file.is_relative_to, runs)))
-    names = in_order([str(file.relative_to(folder)) for file in files if file.is_file()])
-    names = [name for name in names if is_data_file(name)]
-    chosen = next(filter(None, (named_for(split, names) for split in splits)), None)
-    others = set()
-    if chosen:
-        others = {name for split in SPLIT_WORDS for name in named_for(split, names)} - set(chosen)
-        if splits[0] != "train":  # a file that is named for no split is training data
-            others = set(names) - set(chosen)
-    left_out += [f"{folder / name}: of another split" for name in names if name in others]
-    return [DataFile(str(folder / name), folder / name) for name in names if name not in others]
+    paths = _outside_runs([path for path in folder.rglob("*") if path.is_file()], folder)
+    names = _in_order([path.relative_to(folder) for path in paths])
+    names = [name for name in names if not _is_clutter(name)]
+    left_out += [f"{folder / n}: not a data file" for n in names if not DATA_FILE.search(n.name)]
+    named = {name: _split_of(name, splits) for name in names if DATA_FILE.search(name.name)}
+    wanted = next((split for split in splits if split in named.values()), None)
+    if wanted:  # a file that is named for no split is training data
+        accepted = {wanted, None} if wanted == "train" else {wanted}
+        others = [name for name in named if named[name] not in accepted]
+        left_out += [f"{folder / name}: of another split" for name in others]
+        named = {name: split for name, split in named.items() if split in accepted}
+    return [DataFile(str(folder / name), folder / name) for name in named]
 
 
-def in_order(names: list[str]) -> list[str]:
+def _split_of(name: Path, splits: Sequence[str]) -> str | None:
+    """The split that a file is named for. Its folder counts first: `test/train_like.json`."""
+    for part in name.parts:
+        for split in (*splits, *SPLIT_WORDS):
+            pattern = "|".join(map(re.escape, SPLIT_WORDS.get(split, (split,))))
+            if re.search(f"(?<![a-z])({pattern})(?![a-z])", part, re.IGNORECASE):
+                return split
+    return None
+
+
+def _outside_runs(paths: list[Path], root: Path) -> list[Path]:
+    """The paths that lie in no run folder at or below `root`. What launch wrote is not data."""
+
+    @cache
+    def in_run(path: Path) -> bool:
+        below_root = len(path.parts) > len(root.parts)
+        return (path.is_dir() and is_run(RunFolder(path))) or (below_root and in_run(path.parent))
+
+    return [path for path in paths if not in_run(path)]
+
+
+def _is_clutter(name: Path) -> bool:
+    hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts)
+    return hidden or name.name in METADATA
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
     """Sorted so that part2 comes before part10."""
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
 
 
 def _why_nothing(path: str) -> str:
@@ -117,7 +135,7 @@ def _why_nothing(path: str) -> str:
     if not path.strip():
         return "it is empty. Give a file, folder, glob or Hub id."
     if place.is_dir():
-        return f"{path} holds no JSON, JSONL, CSV, TSV, Parquet or xlsx file."
+        return f"{path} holds no JSON, JSONL, CSV, TSV, Parquet, Arrow or xlsx file."
     if place.exists():
         return f"{path} is not a regular file. Save the data to a file first."
     if re.match(r"\w+://", path):

@@ -4,29 +4,37 @@ import hashlib
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date
+from importlib.metadata import version
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-import xxhash
 
-from launcher.data.cache import FORMAT, NOTES, TOKENIZER, CacheWriter, Dataset, open_data
-from launcher.data.columns import read_mapping
+from launcher.data import shared_cache
+from launcher.data.cache import NOTES, TOKENIZER, CacheWriter, Dataset, Sequence, open_data
 from launcher.data.display import SKIPPED, counting
 from launcher.data.formats.rows import DataFile
-from launcher.data.holdout import first_copies, held_out_share
-from launcher.data.paths import EVAL_SPLITS, files_at, find_files
-from launcher.data.reader import Reader
+from launcher.data.holdout import first_copies, held_out_share, related_groups
+from launcher.data.mixture import Mixture, Part
 from launcher.data.tokens.examples import Example, ExampleMaker
 from launcher.data.tokens.markers import BREAK
 from launcher.errors import LaunchError
-from launcher.files import whole_folder
+from launcher.files import digest, whole_folder
 from launcher.recipe.schema import DataSettings
-from launcher.tokenizer import Tokenizer
+from launcher.tokenizer import Tokenizer, template
 
 DEFAULT_LENGTH = 2048  # for a model with no limit of its own, such as Mamba
+PREVIEWED_ROWS = 1000  # at most, in search of the first usable ones
+
+
+def length_limit(settings: DataSettings, context_length: int | None) -> int:
+    if settings.max_length == "auto":
+        return context_length or DEFAULT_LENGTH
+    return min(settings.max_length, context_length or settings.max_length)
 
 
 def prepare_data(
@@ -36,158 +44,179 @@ def prepare_data(
     context_length: int | None,
     seed: int,
     folder: Path,
+    template_kwargs: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Build the cache in `folder`, whole or not at all, unless it holds this very data."""
-    auto = context_length or DEFAULT_LENGTH
-    wanted = auto if settings.max_length == "auto" else settings.max_length
-    max_length = min(wanted, context_length or wanted)
-    left_out: list[str] = []
-    sources = {"train": find_files("data.path", settings.path, [settings.split], left_out)}
-    if isinstance(settings.eval, str):
-        sources["eval"] = find_files("data.eval", settings.eval, EVAL_SPLITS, [])
-    checksums = {side: _checksums(files) for side, files in sources.items()}
-    inputs = [
-        FORMAT,
-        [list(files.items()) for files in checksums.values()],
-        tokenizer.fingerprint,
-        settings.model_dump(exclude={"shuffle", "max_length"}),
-        max_length,
-        seed if settings.eval else None,
-    ]
-    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    """Put the cache in `folder`, whole or not at all. Data is tokenized only if it is new."""
+    max_length, kwargs = length_limit(settings, context_length), dict(template_kwargs or {})
+    mixture = Mixture(settings)
+    key = _key(mixture, settings, tokenizer, [max_length, kwargs, settings.eval and seed])
     with suppress(LaunchError):
         if (cached := open_data(folder)).summary["key"] == key:
             return cached
 
-    summary = {"key": key, "checksums": checksums, "max_length": max_length, "left_out": left_out}
+    sources = "".join(tokenizer.chat_templates.values())
+    mixture.left_out += [
+        f"chat_template_kwargs.{name}: the template does not use it"
+        for name in kwargs
+        if name not in sources
+    ]
+    # A run keeps the date of its first launch, but a new run must not get an old one.
+    shared_key = key[:32] + f".{date.today()}" * ("strftime_now" in sources)
     with whole_folder(folder) as draft:
-        (draft / TOKENIZER).write_bytes(tokenizer.files["tokenizer.json"])
-        _build(
-            draft,
-            sources,
-            settings,
-            ExampleMaker(tokenizer, max_length, settings.system),
-            seed,
-            summary,
-        )
+        if not shared_cache.fetch(shared_key, draft):
+            (draft / TOKENIZER).write_bytes(tokenizer.files["tokenizer.json"])
+            maker = ExampleMaker(tokenizer, max_length, kwargs)
+            with (
+                CacheWriter(draft) as cache,
+                (draft / NOTES).open("w", encoding="utf-8", errors="replace") as notes,
+            ):
+                builder = _Builder(mixture, maker, cache, notes)
+                builder.build(settings, seed, kwargs, {"key": key, "max_length": max_length})
+            shared_cache.store(shared_key, draft)
         shutil.rmtree(folder, ignore_errors=True)
     return open_data(folder)
 
 
-def data_changes(settings: DataSettings, folder: Path) -> list[str]:
-    """How the local files that are still there differ from those that were cached."""
-    cached = open_data(folder).summary["checksums"]
-    sides = {"train": (settings.path, (settings.split,)), "eval": (settings.eval, EVAL_SPLITS)}
-    return [
-        f"{name} has changed, or is new"
-        for side, (paths, splits) in sides.items()
-        for path in (paths if isinstance(paths, list) else [paths])
-        if isinstance(path, str)
-        for name, checksum in _checksums(files_at(path, splits, [])).items()
-        if checksum not in cached.get(side, {}).values()  # by content, as a file may have moved
+def first_examples(
+    settings: DataSettings, tokenizer: Tokenizer, max_length: int, template_kwargs: dict[str, Any]
+) -> Iterator[tuple[str, list[Sequence]]]:
+    """The origins and sequences of the first rows, read one at a time and not cached."""
+    mixture, maker = Mixture(settings), ExampleMaker(tokenizer, max_length, template_kwargs)
+    for row in islice(chain.from_iterable(map(mixture.rows, mixture.train)), PREVIEWED_ROWS):
+        for origin, sequences in maker.example(row).parts():
+            yield origin, list(map(Sequence.of, sequences))
+
+
+def _key(mixture: Mixture, settings: DataSettings, tokenizer: Tokenizer, others: list[Any]) -> str:
+    """A hash of all that decides the cache's content, this package's own code included."""
+    code = [*sorted(Path(__file__).parent.rglob("*.py")), Path(template.__file__)]
+    inputs = [
+        [(file.name, _checksum(file)) for file in mixture.files()],
+        [len(part.files) for part in mixture.train],
+        mixture.left_out,
+        settings.model_dump(exclude={"shuffle", "max_length"}),
+        [tokenizer.fingerprint, version("tokenizers"), *map(digest, code)],
+        others,
     ]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _checksums(sources: list[DataFile]) -> dict[str, str]:
-    checksums = {}
-    for source in sources:
-        try:
-            with source.path.open("rb") as file:
-                checksums[source.name] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-        except OSError as error:
-            raise LaunchError(f"{source.name}: cannot read it: {error.strerror}.") from None
-    return checksums
+def _checksum(file: DataFile) -> str:
+    try:
+        return digest(file.path)
+    except OSError as error:
+        raise LaunchError(f"{file.name}: cannot read it: {error.strerror}.") from None
 
 
-class _Notes:
-    """The list of rows that were not taken just as they stand."""
+class _Builder:
+    """Writes every example to the cache, and gathers what the summary says about them."""
 
-    def __init__(self, file: TextIO):
-        self._file = file
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
+    def __init__(self, mixture: Mixture, maker: ExampleMaker, cache: CacheWriter, notes: TextIO):
+        self._mixture, self._maker, self._cache, self._notes = mixture, maker, cache, notes
+        self._note_counts: Counter[str] = Counter()
+        self._first_notes: dict[str, str] = {}
+        self._sample_texts: list[str] = []
+        self._conversations = 0
+        self._arguments: Counter[tuple[str, str]] = Counter()  # of the template: name, JSON value
 
-    def add(self, origin: str, kind: str, details: str) -> None:
-        self.counts[kind] += 1
-        self.first.setdefault(kind, f"{origin}: {details}")
-        self._file.write(f"{origin}: {'skipped, ' * (kind in SKIPPED)}{kind}: {details}\n")
+    def build(
+        self, settings: DataSettings, seed: int, kwargs: dict[str, Any], summary: dict[str, Any]
+    ) -> None:
+        mixture, cache = self._mixture, self._cache
+        ends = [self._add_part(part, "train") for part in mixture.train]
+        if not ends[-1]:
+            raise self._nothing_usable(mixture.train)
+        for part, start, end in zip(mixture.train, [0, *ends], ends, strict=False):
+            if start == end and part.files:
+                mixture.left_out.append(f"{part.files[0].name}: its data set gave no example")
+        if not self._conversations and any(part.readings[0].system for part in mixture.train):
+            raise LaunchError(
+                "data.system: the rows are plain text, which has no place for a system prompt. "
+                "Remove it, or name the prompt and the response in `data.columns`."
+            )
+        kwargs = kwargs | {  # the trained mode is that of most conversations
+            name: json.loads(value)
+            for (name, value), count in self._arguments.items()
+            if 2 * count > self._conversations
+        }
+        plain_text = not self._conversations
+        if mixture.eval and self._add_part(mixture.eval, "eval") == ends[-1]:
+            raise self._nothing_usable([mixture.eval])
+        mixture.check_columns_were_used()
 
-
-def _build(
-    draft: Path,
-    sources: dict[str, list[DataFile]],
-    settings: DataSettings,
-    maker: ExampleMaker,
-    seed: int,
-    summary: dict[str, Any],
-) -> None:
-    reader = Reader(read_mapping(settings.columns), summary["left_out"])
-    alone = sum(map(len, sources.values())) == 1
-    sample_texts: list[str] = []
-    with (
-        CacheWriter(draft) as cache,
-        (draft / NOTES).open("w", encoding="utf-8", errors="replace") as file,
-    ):
-        notes, ends = _Notes(file), dict[str, int]()
-        for side, files in sources.items():
-            limit = settings.limit if side == "train" else None
-            examples = maker.examples(reader.rows(files, limit, alone=alone))
-            _store(counting(examples, f"Preparing {side} data", files), cache, notes, sample_texts)
-            if len(cache) == ends.get("train", 0):
-                raise _nothing_usable(files, notes)
-            ends[side] = len(cache)
-        reader.check_mapping_was_used()
-        train, held_out = _divide(cache, ends["train"], settings.eval, seed, notes)
-        targets = np.asarray(cache.target_counts)
+        train, held_out = self._divide(ends[-1], settings.eval, seed)
+        counts = np.diff(np.searchsorted(train, [0, *ends])).tolist()
+        weights = [part.weight for part in mixture.train]
+        notes = self._note_counts.items()
         summary = summary | {
-            "files": reader.files,
-            "notes": {kind: [count, notes.first[kind]] for kind, count in notes.counts.items()},
-            "target_tokens": int(targets[train].sum()),
-            "sample_texts": sample_texts,
+            "files": mixture.reader.files,
+            "left_out": mixture.left_out,
+            "mixture": list(zip(counts, weights, strict=True)),
+            "notes": {kind: [count, self._first_notes[kind]] for kind, count in notes},
+            "target_tokens": int(np.asarray(cache.target_counts)[train].sum()),
+            "template_kwargs": kwargs,
+            "plain_text": plain_text,
+            "sample_texts": self._sample_texts,
         }
         cache.finish(train, held_out, summary)
 
+    def _add_part(self, part: Part, side: str) -> int:
+        """Return how many examples the cache then holds."""
+        examples = self._maker.examples(self._mixture.rows(part))
+        for example in counting(examples, f"Preparing {side} data", part.files):
+            self._add(example)
+        return len(self._cache)
 
-def _store(
-    examples: Iterator[Example], cache: CacheWriter, notes: _Notes, sample_texts: list[str]
-) -> None:
-    for example in examples:
+    def _add(self, example: Example) -> None:
         for kind, details in example.notes:
-            notes.add(example.origin, kind, details)
+            self._note(example.row.origin, kind, details)
         if not example.sequences:
-            continue
+            return
         # The first rows, then ever sparser ones, so that the sample reaches all through the data.
-        if len(cache) + 1 >= 1.15 ** len(sample_texts):
-            sample_texts.append(example.passages[0].text[:4000].replace(BREAK, ""))
-        cache.add(example.origin, example.sequences)
+        if len(self._cache) + 1 >= 1.15 ** len(self._sample_texts):
+            self._sample_texts.append(example.passages[0].text[:4000].replace(BREAK, ""))
+        if example.template_kwargs is not None:
+            self._conversations += 1
+            for name, value in example.template_kwargs.items():
+                if len(text := json.dumps(value)) < 200:  # longer ones are a row's content
+                    self._arguments[name, text] += 1
+        for origin, sequences in example.parts():
+            self._cache.add(origin, sequences, hash(example.row.identity))
 
+    def _note(self, origin: str, kind: str, details: str) -> None:
+        self._note_counts[kind] += 1
+        self._first_notes.setdefault(kind, f"{origin}: {details}")
+        self._notes.write(f"{origin}: {'skipped, ' * (kind in SKIPPED)}{kind}: {details}\n")
 
-def _divide(
-    cache: CacheWriter, train_end: int, evaluation: float | str, seed: int, notes: _Notes
-) -> tuple[np.ndarray, np.ndarray]:
-    """The examples to train on and those to evaluate on, with no row on both sides."""
-    digests = np.asarray(cache.digests)
-    examples = np.arange(len(digests))
-    if isinstance(evaluation, str):
-        held_out = examples >= train_end
-    else:
-        held_out = held_out_share(digests, evaluation, seed)
-    leaked = ~held_out & np.isin(digests, digests[held_out])
-    for example in examples[leaked]:
-        notes.add(cache.origin(example), "in the evaluation data", "it is only evaluated on")
-    firsts = first_copies(digests)
-    for example in examples[(firsts != examples) & ~leaked & ~leaked[firsts]]:
-        notes.add(cache.origin(example), "duplicate", f"same as {cache.origin(firsts[example])}")
-    train = examples[~held_out & ~leaked]
-    if not len(train):
-        raise LaunchError(
-            f"data.eval: {evaluation} leaves no row to train on. Add other rows, or set it to 0."
-        )
-    return train, examples[held_out]
+    def _divide(
+        self, train_end: int, evaluation: float | str, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The examples to train on and those to evaluate on, with no row on both sides."""
+        cache = self._cache
+        digests, examples = np.asarray(cache.digests), np.arange(len(cache))
+        groups = related_groups(digests, np.asarray(cache.row_digests))
+        if isinstance(evaluation, str):
+            held_out = examples >= train_end
+        else:
+            held_out = held_out_share(groups, evaluation, seed)
+        leaked = ~held_out & np.isin(groups, groups[held_out])
+        for example in examples[leaked]:
+            self._note(cache.origin(example), "in the evaluation data", "it is only evaluated on")
+        firsts = first_copies(digests)
+        for example in examples[(firsts != examples) & ~leaked & ~leaked[firsts]]:
+            self._note(
+                cache.origin(example), "duplicate", f"same as {cache.origin(firsts[example])}"
+            )
+        train = examples[~held_out & ~leaked]
+        if not len(train):
+            raise LaunchError(
+                f"data.eval: {evaluation} leaves no row to train on. Add rows, or set it to 0."
+            )
+        return train, examples[held_out]
 
-
-def _nothing_usable(sources: list[DataFile], notes: _Notes) -> LaunchError:
-    names = ", ".join(source.name for source in sources[:5])
-    reasons = [f"\n  {notes.counts[kind]:,} {kind}, as {notes.first[kind]}" for kind in notes.first]
-    remedy = "\n  Raise data.max_length, or shorten the rows." * ("too long" in notes.first)
-    return LaunchError(f"{names}: no usable row.{''.join(reasons) or ' It has no rows.'}{remedy}")
+    def _nothing_usable(self, parts: list[Part]) -> LaunchError:
+        names = ", ".join([file.name for part in parts for file in part.files][:5])
+        first = self._first_notes
+        reasons = "".join(f"\n  {n:,} {k}, as {first[k]}" for k, n in self._note_counts.items())
+        remedy = "\n  Raise data.max_length, or shorten the rows." * ("too long" in first)
+        return LaunchError(f"{names}: no usable row.{reasons or ' It has no rows.'}{remedy}")

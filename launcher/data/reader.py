@@ -1,10 +1,18 @@
-"""The rows of several files, each with the layout of its columns."""
+"""The rows of a data set's files, each with what its columns hold."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from launcher.data.columns import Columns, UnknownColumns, find_columns, plain
+from launcher.data.columns import (
+    Columns,
+    UnknownColumns,
+    find_columns,
+    ignored_names,
+    mapped_names,
+    plain,
+)
 from launcher.data.formats import read_rows
 from launcher.data.formats.rows import DataFile, Row, check_text
 from launcher.errors import LaunchError
@@ -13,74 +21,84 @@ LOOKAHEAD = 20  # rows whose columns stand for the file's
 ESSENTIAL = {"messages", "prompt", "response", "text"}
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file: a recipe's `columns` and `system`."""
+
+    mapping: Columns
+    system: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MappedRow:
+    origin: str
+    cells: dict[str, Any]
+    columns: Columns
+    unused: tuple[str, ...]  # the other columns that have a value, less those to be ignored
+    system: str | None  # for a row that has none of its own
+    identity: tuple[str, int]  # its file and number, however often and under what name it is read
+
+
 class Reader:
-    def __init__(self, mapping: Columns, left_out: list[str]):
-        self._mapping, self._left_out = mapping, left_out
-        self._mapping_applied = False
+    def __init__(self, left_out: list[str], *, needs_answer: bool = True):
+        self._left_out, self._needs_answer = left_out, needs_answer
         self.files: list[dict[str, Any]] = []  # what was read from each, for the summary
+        self.used_readings: list[Reading] = []
 
     def rows(
-        self, sources: list[DataFile], limit: int | None, *, alone: bool
-    ) -> Iterator[tuple[Row, Columns]]:
-        """Unless a file is `alone`, `data.columns` may be meant for another."""
-        for source in sources:
-            if limit == 0:
-                return
-            rows = islice(read_rows(source, self._mapping, self._left_out), limit)
-            first = list(islice(rows, LOOKAHEAD))
-            columns = list({column: None for row in first for column in row.cells})
-            mapped = {plain(column) for column in self._mapping.values() if column}
-            applies = alone or not mapped or not mapped.isdisjoint(map(plain, columns))
-            self._mapping_applied |= applies
-            yield from self._laid_out(source, chain(first, rows), columns, applies)
-            limit = limit and limit - self.files[-1]["rows"]
-
-    def check_mapping_was_used(self) -> None:
-        if not self._mapping_applied:
-            names = ", ".join(filter(None, self._mapping.values()))
-            raise LaunchError(f"data.columns: no file that was read has a column named {names}.")
-
-    def _laid_out(
-        self, source: DataFile, rows: Iterator[Row], columns: list[str], mapped: bool
-    ) -> Iterator[tuple[Row, Columns]]:
-        mapping = self._mapping if mapped else {}
-        report: dict[str, Any] = {"name": source.name, "rows": 0, "columns": {}, "ignored": []}
+        self, file: DataFile, readings: list[Reading], limit: int | None
+    ) -> Iterator[MappedRow]:
+        """Read a file in the first of `readings` that names one of its columns, else the last."""
+        # Until the file's columns are known, a name from any of the readings may be its header.
+        names = {p: c for reading in reversed(readings) for p, c in reading.mapping.items()}
+        rows = islice(read_rows(file, names, self._left_out), limit)
+        first = list(islice(rows, LOOKAHEAD))
+        header = list({column: None for row in first for column in row.cells})
+        fitting = (
+            r for r in readings if not mapped_names(r.mapping).isdisjoint(map(plain, header))
+        )
+        reading = next(fitting, readings[-1])
+        self.used_readings.append(reading)
+        report: dict[str, Any] = {"name": file.name, "rows": 0, "columns": {}, "ignored": []}
         self.files.append(report)
-        layouts: dict[tuple[Any, ...], Columns] = {}
-        for row in rows:
+
+        path, ignored = str(file.path.resolve()), ignored_names(reading.mapping)
+        known: dict[tuple[str, ...], tuple[Columns, tuple[str, ...]]] = {}
+        for row in chain(first, rows):
             # A table that mixes shapes has every column in every row, and leaves some null.
-            names = tuple(name for name, cell in row.cells.items() if cell is not None)
-            if names not in layouts:
-                check_text(" ".join(names), row.origin)
-                if len(layouts) > 1000:
-                    layouts.clear()
-                layouts[names] = layout = _layout(row, names, columns, mapping)
-                used = report["columns"] = layout | report["columns"]
-                ignored = [*report["ignored"], *filter(str.strip, names)]
-                report["ignored"] = [n for n in dict.fromkeys(ignored) if n not in used.values()][
-                    :20
-                ]
+            filled = tuple(name for name, cell in row.cells.items() if cell is not None)
+            if filled not in known:
+                check_text(" ".join(filled), row.origin)
+                if len(known) > 1000:
+                    known.clear()
+                columns = self._columns(row, filled, header, reading.mapping)
+                unused = [name for name in filled if name not in columns.values()]
+                known[filled] = columns, tuple(n for n in unused if plain(n) not in ignored)
+                used = report["columns"] = columns | report["columns"]
+                others = dict.fromkeys([*report["ignored"], *filter(str.strip, unused)])
+                report["ignored"] = [name for name in others if name not in used.values()][:20]
             report["rows"] += 1
-            yield row, layouts[names]
+            yield MappedRow(
+                row.origin, row.cells, *known[filled], reading.system, (path, report["rows"])
+            )
 
-
-def _layout(row: Row, names: tuple[str, ...], columns: list[str], mapping: Columns) -> Columns:
-    """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
-    usual = _layout_or_error(list(dict.fromkeys([*columns, *names])), mapping)
-    if isinstance(usual, dict):
-        needed = {usual[part] for part in usual.keys() & ESSENTIAL}
-        if needed.intersection(names):
+    def _columns(
+        self, row: Row, filled: tuple[str, ...], header: list[str], mapping: Columns
+    ) -> Columns:
+        """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
+        usual = self._columns_or_error(list(dict.fromkeys([*header, *filled])), mapping)
+        needed = {usual[p] for p in usual.keys() & ESSENTIAL} if isinstance(usual, dict) else set()
+        if isinstance(usual, dict) and needed.intersection(filled):
             return usual
-    own = _layout_or_error(list(names), mapping)
-    if isinstance(own, dict):
-        return own
-    if isinstance(usual, dict) and (not names or needed.intersection(row.cells)):
-        return usual
-    raise LaunchError(f"{row.origin}: {own if isinstance(usual, dict) else usual}")
+        own = self._columns_or_error(list(filled), mapping)
+        if isinstance(own, dict):
+            return own
+        if isinstance(usual, dict) and (not filled or needed.intersection(row.cells)):
+            return usual
+        raise LaunchError(f"{row.origin}: {own if isinstance(usual, dict) else usual}")
 
-
-def _layout_or_error(columns: list[str], mapping: Columns) -> Columns | UnknownColumns:
-    try:
-        return find_columns(columns, mapping)
-    except UnknownColumns as error:
-        return error
+    def _columns_or_error(self, names: list[str], mapping: Columns) -> Columns | UnknownColumns:
+        try:
+            return find_columns(names, mapping, needs_answer=self._needs_answer)
+        except UnknownColumns as error:
+            return error

@@ -18,14 +18,18 @@ def read_sources(
 ) -> tuple[Diagnosis, Dataset]:
     """With `download_weights`, an adapter as `model` is merged into a folder beside the data."""
     diagnosis = check_model(recipe, data_folder.with_name("merged") if download_weights else None)
-    dataset = prepare_data(
+    return diagnosis, tokenize(recipe, diagnosis, data_folder)
+
+
+def tokenize(recipe: Recipe, diagnosis: Diagnosis, folder: Path) -> Dataset:
+    return prepare_data(
         recipe.data,
         diagnosis.tokenizer,
         context_length=diagnosis.context_length,
         seed=recipe.train.seed,
-        folder=data_folder,
+        folder=folder,
+        template_kwargs=recipe.tokenizer.chat_template_kwargs,
     )
-    return diagnosis, dataset
 
 
 def check_model(recipe: Recipe, merged: Path | None = None) -> Diagnosis:

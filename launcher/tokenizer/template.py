@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from functools import wraps
+from functools import partial, wraps
 from importlib.resources import files
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from launcher.errors import LaunchError
 from launcher.tokenizer.value import NAMED_TEMPLATES, Tokenizer
 
 BUNDLED = ("alpaca", "chatml")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's
 MAX_SOURCE = 2**20  # characters; the longest published templates have about 30,000
 MAX_OUTPUT = 2**25  # characters
 MAX_SECONDS = 2.0  # of processor time, for one rendering
@@ -65,14 +66,24 @@ def _literal(value: Any) -> str:
 
 
 def with_template_defaults(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> Tokenizer:
-    """The tokenizer, with `with_defaults` applied to each of its templates."""
-    if not kwargs:
+    """The tokenizer, with `with_defaults` applied to its templates where that changes them."""
+    if not tokenizer.chat_template or (
+        kwargs.keys() <= set(THINKING_SWITCHES) and _is_default_mode(tokenizer, kwargs)
+    ):
         return tokenizer
     files = dict(tokenizer.files)
     for name, source in tokenizer.chat_templates.items():
         file = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
         files[file] = with_defaults(source, kwargs).encode()
     return Tokenizer(files)
+
+
+def _is_default_mode(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> bool:
+    template = ChatTemplate(tokenizer.chat_templates["default"], tokenizer.named_tokens)
+    render = partial(
+        template.render, [{"role": "user", "content": "?"}], add_generation_prompt=True
+    )
+    return not kwargs or render() == render(kwargs=kwargs)
 
 
 class ChatTemplate:
@@ -101,9 +112,10 @@ class ChatTemplate:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         variables = dict(
-            self._variables,
+            {**self._variables, **kwargs} if kwargs else self._variables,
             messages=[_with_reasoning_aliases(message) for message in messages],
             tools=tools,
             add_generation_prompt=add_generation_prompt,

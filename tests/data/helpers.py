@@ -53,14 +53,17 @@ def write_rows(path, rows):
     return path
 
 
-def prepare(folder, path, tokenizer=None, *, context=4096, seed=0, **settings):
-    paths = list(map(str, path)) if isinstance(path, list) else str(path)
+def prepare(folder, path, tokenizer=None, *, context=4096, seed=0, kwargs=None, **settings):
+    paths = str(path)
+    if isinstance(path, list):
+        paths = [p | {"path": str(p["path"])} if isinstance(p, dict) else str(p) for p in path]
     return prepare_data(
         DataSettings(path=paths, **settings),
         tokenizer or tiny_tokenizer(),
         context_length=context,
         seed=seed,
         folder=folder / "cache",
+        template_kwargs=kwargs,
     )
 
 

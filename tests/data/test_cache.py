@@ -6,20 +6,18 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from launcher.data import Examples, data_changes, open_data, sample_with_mask
+from launcher.data import Examples, open_data, sample_with_mask
 from launcher.data.steps import Steps
 from launcher.errors import LaunchError
-from launcher.recipe.schema import DataSettings, TrainSettings
+from launcher.recipe.schema import TrainSettings
 from launcher.tokenizer import template
 from tests import tiny
 from tests.data.helpers import (
     decode,
     exchanges,
     notes,
-    prepare,
     prepare_rows,
     tiny_tokenizer,
-    write_rows,
 )
 
 
@@ -90,18 +88,6 @@ def test_a_dated_template_keeps_its_first_day(tmp_path, monkeypatch):
         monkeypatch.setattr(template, "date", Mock(today=Mock(return_value=date(2030, 1, day))))
         days.append(prepare_rows(folder, numbered([1]), tokenizer).sample_texts[0][:2])
     assert days == ["11", "11", "13"]
-
-
-def test_changed_and_new_files_are_noticed_but_moved_or_deleted_ones_are_not(tmp_path):
-    source = write_rows(tmp_path / "data" / "a.jsonl", numbered([1])).parent
-    folder = prepare(tmp_path, source).folder
-    moved = source.rename(tmp_path / "moved")
-    for path in (source, moved):
-        assert data_changes(DataSettings(path=str(path)), folder) == []
-    write_rows(moved / "a.jsonl", numbered([2]))
-    write_rows(moved / "b.jsonl", numbered([3]))
-    changes = data_changes(DataSettings(path=str(moved)), folder)
-    assert [change.split()[0] for change in changes] == [f"{moved}/a.jsonl", f"{moved}/b.jsonl"]
 
 
 def test_a_share_is_held_out_by_the_seed_with_no_row_on_both_sides(tmp_path):

@@ -240,7 +240,14 @@ def prompts(examples):
 def test_a_folder_gives_its_data_files_in_order(tmp_path):
     wanted = ["part2.jsonl", "part10.jsonl", "sub/a.json"]
     clutter = [".hidden/a.json", "~$open.xlsx", "dataset_info.json", "README.md"]
-    named(tmp_path / "data", *wanted, *clutter, "run/preflight.json", "run/metrics.jsonl")
+    named(
+        tmp_path / "data",
+        *wanted,
+        *clutter,
+        "run/preflight.json",
+        "run/recipe.yaml",
+        "run/metrics.jsonl",
+    )
     assert prompts(prepare(tmp_path, tmp_path / "data").train) == wanted
 
 

@@ -10,10 +10,9 @@ from urllib.parse import unquote, urlparse
 import pyarrow as pa
 import pytest
 import yaml
-from huggingface_hub import HfApi, constants
+from huggingface_hub import constants
 from pyarrow import parquet
 
-from launcher.data import hub
 from launcher.errors import LaunchError
 from tests.data.helpers import exchanges, prepare
 
@@ -55,6 +54,7 @@ class MockHub(BaseHTTPRequestHandler):
         path = unquote(urlparse(self.path).path)
         self.server.requests.append(path)
         name, _, file = path.partition("/datasets/")[2].partition("/resolve/")
+        name = "/".join(name.split("/")[:2])
         files, headers, status = REPOSITORIES.get(name), {"X-Repo-Commit": COMMIT}, 200
         if files is None:
             gated = name == "owner/gated"
@@ -62,6 +62,9 @@ class MockHub(BaseHTTPRequestHandler):
             headers["X-Error-Code"] = "GatedRepo" if gated else "RepoNotFound"
         elif file:
             body = files[file.partition("/")[2]]
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+            body = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode()
@@ -87,7 +90,7 @@ def requests(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hub, "dataset_info", HfApi(address, token=False).dataset_info)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.chdir(tmp_path)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server.requests

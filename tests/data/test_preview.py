@@ -74,7 +74,7 @@ def test_evaluation_rows_are_shown_apart(preview):
 def test_a_terminal_gets_colours_instead_of_brackets(tmp_path):
     dataset = prepare_rows(tmp_path, ROWS[2:])
     out = Console(file=io.StringIO(), force_terminal=True, color_system="standard", no_color=False)
-    display.show_examples(dataset.folder, dataset.train, 1, out)
+    display.show_examples(with_template().backend, [("a", dataset.train.sequences(0))], out)
     assert "\x1b[32mwindow\x1b[0m\x1b[7;32m<|im_end|>" in out.file.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -16,7 +17,6 @@ from tests.data.helpers import (
     prepare_rows,
     stock,
     tokenizer_of,
-    trained,
     user,
 )
 
@@ -28,18 +28,11 @@ CHAT = [user("Say Paris"), assistant("Paris"), user("Not Paris: Rome"), assistan
 
 # They read only lists of parts, so that a plain message comes out empty.
 VISION_ONLY = ("idefics2", "idefics3", "llava_next", "smolvlm")
-# Their prompt opens a reasoning block that an answer without reasoning does not have.
-OPENS_REASONING = (
-    r"deepseek_r1_distill|deepseekv3|glm4_7|glm5|lfm2_2_5_v[35]|nemotron.*|olmo3_think.*"
-)
 # How a twin's targets differ from ours, apart from white space around them.
 TWIN_DIFFERENCES = {
     # It also trains the EOS that the template prints after the last end of turn.
     r"phi3.*|phi4_mini.*": lambda text: text.removesuffix("</s>"),
-    # It also trains the <think> that the prompt supplies.
-    r"nemotron.*": lambda text: text.replace("<think>", ""),
     # It trains earlier answers as history shows them. We train each as it is generated.
-    r"deepseekv4.*": lambda text: "</think>" + text,
     r"gptoss": lambda text: text.replace("<|end|>", "<|return|>"),
     r"olmo3.*": lambda text: text.replace("<|im_end|>", "</s>"),
 }
@@ -50,6 +43,7 @@ def tokenizer_for(source):
     backend = tokenizers.Tokenizer.from_str(tiny.tokenizer_json())
     backend.post_processor = None
     backend.add_special_tokens(sorted({*re.findall(TAG, source), "</s>"}))
+    backend.add_tokens(["\n\n"])  # which can span the end of a prompt and the start of its answer
     return tokenizer_of(backend.to_str(), source, NAMED)
 
 
@@ -57,49 +51,87 @@ def rendered(source, messages, **options):
     return render_jinja_template([messages], chat_template=source, **NAMED, **options)
 
 
-def without_space(text):
-    return "".join(text.split())
+def answer_text(text):
+    """Twins train an empty reasoning block even where the prompt supplies it."""
+    return re.sub(r"\s|</?think>", "", text)
 
 
 def test_the_templates_are_there():
     assert len(NAMES) > 100
 
 
+def inference_prompt(source, messages, thinking, **options):
+    """What transformers gives, with thinking switched on or off in each family's spelling."""
+    if "enable_thinking" in source:
+        options["enable_thinking"] = thinking
+    elif "thinking is defined" in source and "set thinking = false" in source:
+        options["thinking"] = thinking
+    elif thinking and "[MODEL_SETTINGS]" in source:
+        options["reasoning_effort"] = "high"
+    (prompt,), _ = rendered(source, messages, add_generation_prompt=True, **options)
+    return prompt
+
+
+def contexts_and_targets(examples, index, tokenizer):
+    """For each answer, the ids before it and its own text."""
+    for sequence in examples.sequences(index):
+        edges = np.flatnonzero(np.diff(sequence.targets, prepend=False, append=False))
+        for start, end in edges.reshape(-1, 2):
+            yield sequence.ids[:start].tolist(), decode(sequence.ids[start:end], tokenizer)
+
+
+def with_reasoning(messages, *, only_last=False):
+    return [
+        turn
+        | {
+            "reasoning_content": f"Hence {turn['content']}.",
+            "thinking": f"Hence {turn['content']}.",
+        }
+        if turn["role"] == "assistant" and (turn is messages[-1] or not only_last)
+        else turn
+        for turn in messages
+    ]
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_each_answer_and_its_end_are_the_targets(name, tmp_path):
+def test_each_target_follows_the_prompt_that_inference_gives(name, tmp_path):
     source = stock(name)
     tokenizer = tokenizer_for(source)
-    rows = [{"messages": CHAT[:2]}, {"messages": CHAT}]
     if name in VISION_ONLY:
         with pytest.raises(LaunchError, match="chat template"):
-            prepare_rows(tmp_path, rows, tokenizer, context=50_000)
+            prepare_rows(tmp_path, [{"messages": CHAT}], tokenizer)
         return
+    chats = [CHAT]
+    if re.search(r"think|thought|THINK|reasoning_content", source):
+        typed = [CHAT[0], assistant("<think>\nHence Paris.\n</think>\n\nParis")]
+        chats += [with_reasoning(CHAT), with_reasoning(CHAT, only_last=True), typed]
+    rows = [{"messages": chat} for chat in chats]
     examples = prepare_rows(tmp_path, rows, tokenizer, context=50_000).train
-    found = [run for sequence in examples.sequences(1) for run in trained(sequence, tokenizer)]
-    assert trained(examples.sequences(0)[0], tokenizer) == found[:1]
-    assert len(found) == 2
 
-    for index, (context, target) in zip((1, 3), found, strict=True):
-        opening, answer, closing = target.partition(CHAT[index]["content"])
-        assert answer
-        assert re.fullmatch(rf"\s*({TAG})+", closing)
-        assert re.sub(TAG, "", opening).strip() in ("", "final", "to=user")
-        (prompt,), _ = rendered(source, CHAT[:index], add_generation_prompt=True)
-        if re.fullmatch(OPENS_REASONING, name):
-            assert prompt.rstrip() in (context, context + "<think>")
-        else:
-            assert context == prompt
+    for number, chat in enumerate(chats):
+        found = list(contexts_and_targets(examples, number, tokenizer))
+        assert len(found) == len(chat) // 2
+        for index, (context, target) in zip((1, 3), found, strict=False):
+            prompt = inference_prompt(source, chat[:index], thinking=chat is not CHAT)
+            assert decode(context, tokenizer) == prompt
+            assert context == tokenizer.backend.encode(prompt).ids
+            opening, answer, closing = target.rpartition(CHAT[index]["content"])
+            assert answer
+            assert re.fullmatch(rf"\s*({TAG})+", closing)
+            assert ("Hence" in opening) == ("Hence" in str(chat[index]))
+            # A reasoning block is opened at most once, and closed before the answer.
+            turn = prompt.rpartition(CHAT[index - 1]["content"])[2] + opening
+            assert turn.count("<think>") <= turn.count("</think>") <= 1
+            if chat is CHAT:
+                assert re.sub(TAG, "", opening).strip() in ("", "final", "to=user")
 
     twin = TRL_TEMPLATES / f"{name}_training.jinja"
     if twin.exists():
         (text,), (spans,) = rendered(twin.read_text(), CHAT, return_assistant_tokens_mask=True)
-        theirs = without_space("".join(text[start:end] for start, end in spans))
-        ours = without_space("".join(target for _, target in found))
+        theirs = "".join(text[start:end] for start, end in spans)
         for pattern, accounted in TWIN_DIFFERENCES.items():
-            if re.fullmatch(pattern, name):
-                assert ours != theirs
-                theirs = accounted(theirs)
-        assert ours == theirs
+            theirs = accounted(theirs) if re.fullmatch(pattern, name) else theirs
+        assert answer_text("".join(answers(examples, 0, tokenizer))) == answer_text(theirs)
 
 
 def prepared(name, tmp_path, row):
@@ -124,12 +156,6 @@ def test_typed_reasoning_does_not_get_a_second_block(tmp_path):
     (text,), targets = prepared("qwen3_8", tmp_path, {"messages": turns})
     assert targets == ["why\n</think>\n\nb<|im_end|>"]
     assert text.endswith("assistant\n<think>\nwhy\n</think>\n\nb<|im_end|>\n")
-
-
-def test_typed_reasoning_that_the_template_cuts_is_refused(tmp_path):
-    turns = [user("why"), assistant("<think>why</think>b")]
-    with pytest.raises(LaunchError, match=r"rows.jsonl:1: .* drops part of the answer .*chatml"):
-        prepared("deepseek_r1_distill", tmp_path, {"messages": turns})
 
 
 def test_a_system_prompt_that_only_the_prompt_shows_is_kept(tmp_path):

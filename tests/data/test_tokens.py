@@ -263,7 +263,10 @@ def test_an_answer_that_just_fits_keeps_its_stop_token(tmp_path):
 
 def test_a_huge_answer_costs_only_its_own_turn(tmp_path):
     huge = assistant("river " * 300_000)
-    rows = [{"messages": [user("a"), assistant("b"), user("c"), huge]}, {"text": huge["content"]}]
+    rows = [
+        {"messages": [user("a"), assistant("b"), user("c"), huge]},
+        {"messages": [user("a"), huge]},
+    ]
     dataset = prepare_rows(tmp_path, rows, max_length=10**6, context=100)
     assert answers(dataset.train) == ["b<|im_end|>"]
     assert notes(dataset) == [

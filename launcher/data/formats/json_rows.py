@@ -1,11 +1,15 @@
-"""JSON and JSONL as one format: a stream of values, read without holding the file in memory."""
+"""JSON and JSONL as one format: a stream of values, read without holding the file in memory.
+
+The standard library decodes each row. A streaming parser such as ijson would not give its line
+number, rejects the NaN that Python and pandas write, and turns half a character into "?".
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from launcher.data.columns import PARTS, plain
+from launcher.data.columns import Columns, known_columns, plain
 from launcher.data.formats.rows import DataFile, Row, open_text
 from launcher.data.limits import MAX_ROW, nested_too_deeply, row_too_long
 from launcher.errors import LaunchError
@@ -41,10 +45,11 @@ DECODER = json.JSONDecoder(
 )
 
 
-def read_json(source: DataFile) -> Iterator[Row]:
+def read_json(source: DataFile, mapping: Columns, *, lists_are_rows: bool) -> Iterator[Row]:
     with open_text(source) as file:
         previous = 0
-        for number, (line, value) in enumerate(_values(_Stream(file, source.name)), start=1):
+        values = _values(_Stream(file, source.name), mapping, lists_are_rows)
+        for number, (line, value) in enumerate(values, start=1):
             origin = f"{source.name}:{line}" + (f" (row {number})" if line == previous else "")
             previous = line
             if isinstance(value, list):
@@ -57,14 +62,18 @@ def read_json(source: DataFile) -> Iterator[Row]:
             yield Row(origin, value or {})
 
 
-def _values(stream: "_Stream") -> Iterator[tuple[int, Any]]:
+def _values(stream: "_Stream", mapping: Columns, lists_are_rows: bool) -> Iterator[tuple[int, Any]]:
+    is_first = True
     while opening := stream.peek():
         line = stream.line
-        if opening != "[":
+        if opening != "[" or lists_are_rows:
             value = stream.value()
-            yield from ((line, row) for row in _unwrapped(value))
             if stream.peek() == ",":
                 stream.advance()
+            is_whole_file, is_first = is_first and not stream.peek(), False
+            yield from (
+                (line, row) for row in (_unwrapped(value, mapping) if is_whole_file else [value])
+            )
             continue
         items = _items(stream)
         for first in items:
@@ -93,15 +102,15 @@ def _is_message(value: Any) -> bool:
     return {"role", "content"} <= names or {"from", "value"} <= names
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def _unwrapped(value: Any, mapping: Columns) -> list[Any]:
     """The rows of `{"data": [...]}`; or else the value, which is a row itself."""
-    if not isinstance(value, dict) or any(plain(key) in PARTS for key in value):
+    if not isinstance(value, dict) or known_columns(value, mapping):
         return [value]
     lists = [item for item in value.values() if isinstance(item, list) and item]
     tables = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
     if len(tables) != 1 or _is_message(tables[0][0]):
         return [value]
-    wraps = len(value) == 1 or any(plain(key) in PARTS for key in tables[0][0])
+    wraps = len(value) == 1 or known_columns(tables[0][0], mapping)
     return tables[0] if wraps else [value]
 
 
@@ -161,5 +170,5 @@ class _Stream:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         return LaunchError(
             f"{self.origin}: this row is not valid JSON: {problem} ({where}near {before!r}). "
-            "Mend or remove it."
+            "Correct or remove it."
         )

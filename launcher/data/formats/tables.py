@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TextIO
 
 from launcher.data.columns import Columns, UnknownColumns, find_columns, known_columns
-from launcher.data.formats.rows import DataFile, Row, check_text, open_text
+from launcher.data.formats.rows import DataFile, Row, check_text, distinct_names, text_lines
 from launcher.data.limits import MAX_ROW, row_too_long
 from launcher.errors import LaunchError
 
@@ -21,6 +20,7 @@ QUOTING = "Put a cell in double quotes if it holds a separator, a line break or 
 
 def find_header(candidates: list[Record], mapping: Columns) -> Record:
     """The likeliest header among the first rows: any above it are a title."""
+    candidates = [record for record in candidates if _may_be_header(record, candidates, mapping)]
     fitting = next((line for line, cells in candidates if _fits(cells, mapping)), None)
     if fitting is not None:  # a title can fit too, but lines further down are data
         lines = sorted({line for line, _ in candidates if line >= fitting})[:2]
@@ -29,11 +29,29 @@ def find_header(candidates: list[Record], mapping: Columns) -> Record:
     def score(record: Record) -> tuple[int, int, int]:
         line, cells = record
         known = known_columns(cells, mapping)
-        filled = sum(bool(cell.strip()) for cell in cells)
+        filled = _filled(cells)
         # One cell that says "Questions" is a title. One that says "text" is a header.
         return min(known, 2) if known > 1 or _fits(cells, mapping) else 0, min(filled, 2), -line
 
     return max(candidates, key=score)
+
+
+def _may_be_header(record: Record, records: list[Record], mapping: Columns) -> bool:
+    """Below a line that could be a header itself, a cell that says "text" is likelier a value."""
+    line, cells = record
+    above = {_width(other) for number, other in records if number < line and _filled(other) > 1}
+    if not above or _width(cells) > max(above) or (mapping and _fits(cells, mapping)):
+        return True
+    known = known_columns(cells, mapping)
+    return known > 1 and (known == _filled(cells) or _width(cells) not in above)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _width(cells: list[str]) -> int:
+    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def _fits(cells: list[str], mapping: Columns) -> bool:
@@ -47,10 +65,7 @@ def table_rows(name: str, header: Record, records: Iterator[Record]) -> Iterator
     header_line, columns = header
     check_text("".join(columns), f"{name}:{header_line}")
     names = [column.strip() for column in columns]
-    places: dict[str, int] = {}
-    for place, column in enumerate(names):
-        if column:  # a repeated name gains a space, so that it is found to be ambiguous
-            places[column + " " * (column in places)] = place
+    places = {name: at for at, name in enumerate(distinct_names(names)) if names[at]}
     for line, cells in records:
         if line > header_line and [cell.strip("\ufeff ") for cell in cells] != names:
             row = {key: cells[at] if at < len(cells) else "" for key, at in places.items()}
@@ -81,55 +96,46 @@ def delimited_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> I
 
 
 def _first_lines(source: DataFile) -> list[tuple[int, str]]:
-    with open_text(source) as file:
-        lines = enumerate(islice(_lines(file, source.name), 100_000), start=1)
-        filled = ((number, line[:20_000]) for number, line in lines if line.strip())
-        return list(islice(filled, HEADER_SEARCH))
+    lines = enumerate(islice(text_lines(source), 100_000), start=1)
+    filled = ((number, line[:20_000]) for number, line in lines if line.strip())
+    return list(islice(filled, HEADER_SEARCH))
 
 
 def _quotes_are_balanced(source: DataFile) -> bool:
     """Spreadsheets quote the cells of a TSV. Other programs leave quotes as they were typed."""
-    with open_text(source) as file, suppress(csv.Error):
-        deque(csv.reader(_lines(file, source.name), delimiter="\t", strict=True), maxlen=0)
+    with suppress(csv.Error):
+        deque(csv.reader(text_lines(source), delimiter="\t", strict=True), maxlen=0)
         return True
     return False
-
-
-def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), start=1):
-        if len(line) > MAX_ROW:
-            raise row_too_long(f"{name}:{number}")
-        yield line
 
 
 def _records(
     source: DataFile, delimiter: str, *, start: int, spaced: bool, quoted: bool
 ) -> Iterator[Record]:
-    with open_text(source) as file:
-        reader = csv.reader(
-            islice(_lines(file, source.name), start - 1, None),
-            delimiter=delimiter,
-            skipinitialspace=spaced,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            strict=True,
-        )
-        line = start
-        try:
-            for cells in reader:
-                if line == start or any(map(str.strip, cells)):
-                    yield line, cells
-                line = start + reader.line_num
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise row_too_long(f"{source.name}:{line}") from None
-            raise LaunchError(
-                f"{source.name}:{line}: a quote here is not closed, or not doubled. {QUOTING}"
-            ) from None
+    reader = csv.reader(
+        islice(text_lines(source), start - 1, None),
+        delimiter=delimiter,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    line = start
+    try:
+        for cells in reader:
+            if line == start or any(map(str.strip, cells)):
+                yield line, cells
+            line = start + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise row_too_long(f"{source.name}:{line}") from None
+        raise LaunchError(
+            f"{source.name}:{line}: a quote here is not closed, or not doubled. {QUOTING}"
+        ) from None
 
 
 def _of_width(records: Iterator[Record], header: list[str], name: str) -> Iterator[Record]:
     """A row of another width has an unquoted separator or line break: half an answer is lost."""
-    width = max((number for number, cell in enumerate(header, 1) if cell.strip()), default=0)
+    width = _width(header)
     for line, cells in records:
         if len(cells) < width or any(map(str.strip, cells[len(header) :])):
             raise LaunchError(

@@ -1,28 +1,26 @@
 """Excel workbooks, with each cell as the text that Excel shows."""
 
-import datetime
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
-from decimal import ROUND_HALF_UP, Decimal
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
-from openpyxl.utils.escape import unescape
+from openpyxl.utils import range_boundaries
+from openpyxl.xml.functions import iterparse
 
 from launcher.data.columns import Columns, known_columns
+from launcher.data.formats.excel_formats import shown
 from launcher.data.formats.rows import DataFile, Row
 from launcher.data.formats.tables import HEADER_SEARCH, Record, find_header, table_rows
 from launcher.data.limits import check_expansion
 from launcher.errors import LaunchError
 
 MAX_SHEET_ROWS = 2**20  # as in Excel
-_NUMBER_FORMAT = re.compile(r"([^0#?]*)([#,]*0[0,]*)(?:\.(0+))?([^0#?/]*)")
-_DATE_FIELD = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|am/pm|y+|m+|d+|h+|s+', re.IGNORECASE)
 
 
 def workbook_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> Iterator[Row]:
@@ -53,7 +51,7 @@ def _sheet_rows(
     tables = []
     for sheet in sheets:
         name = source.name if len(sheets) == 1 else f"{source.name}[{sheet.title}]"
-        records = _records(source, sheet, name)
+        records = _records(source, sheet, name, left_out)
         if sheet.sheet_state != "visible":
             left_out.append(f"{name}: the sheet is hidden")
         elif first := list(islice(records, HEADER_SEARCH)):
@@ -69,15 +67,62 @@ def _sheet_rows(
             left_out.append(f"{name}: the sheet has no known column")
 
 
-def _records(source: DataFile, sheet: Any, name: str) -> Iterator[Record]:
+@dataclass
+class _View:
+    """What a sheet hides and merges. Rows and columns count from 1."""
+
+    hidden_rows: set[int] = field(default_factory=set)
+    hidden_columns: list[range] = field(default_factory=list)
+    merges: dict[int, list[tuple[int, int]]] = field(
+        default_factory=dict
+    )  # row: (column, last row)
+
+
+def _view(sheet: Any) -> _View:
+    view, line = _View(), 0
+    # openpyxl's streaming mode drops these, and its other mode holds every cell in memory.
+    with sheet._get_source() as file:
+        for _, element in iterparse(file):
+            tag, hidden = element.tag.rpartition("}")[2], element.get("hidden") in ("1", "true")
+            if tag == "row":
+                line = int(element.get("r", line + 1))
+                view.hidden_rows.update([line] * hidden)
+                element.clear()
+            elif tag == "col" and hidden:
+                view.hidden_columns.append(
+                    range(int(element.get("min")), int(element.get("max")) + 1)
+                )
+            elif tag == "mergeCell":
+                column, top, _, bottom = range_boundaries(element.get("ref"))
+                view.merges.setdefault(top, []).append((column, bottom))
+    return view
+
+
+def _records(source: DataFile, sheet: Any, name: str, left_out: list[str]) -> Iterator[Record]:
     sheet.reset_dimensions()  # some writers state a size that leaves rows out
-    formulas = _formula_rows(source, sheet.title)
+    formulas, view = _formula_rows(source, sheet.title), _view(sheet)
+    if view.hidden_rows:
+        count, first = len(view.hidden_rows), min(view.hidden_rows)
+        left_out.append(f"{name}: {count:,} hidden or filtered row(s), from row {first}")
+    if view.hidden_columns:
+        left_out.append(f"{name}: its hidden columns")
+    merged: dict[int, tuple[int, str]] = {}  # column: the last row that shows the text, and it
     for line, cells in enumerate(sheet.iter_rows(), start=1):
         if line > MAX_SHEET_ROWS:
             raise LaunchError(f"{name}: it has more rows than a sheet can hold. Save it as CSV.")
-        texts = [_shown(cell.value, cell) for cell in cells]
-        if not any(map(str.strip, texts)):
+        texts = list(map(shown, cells))
+        is_blank = not any(map(str.strip, texts))
+        for column, bottom in view.merges.get(line, ()):
+            merged[column] = bottom, "".join(texts[column - 1 : column])
+        if is_blank or line in view.hidden_rows:
             continue
+        for column, (bottom, text) in merged.items():
+            if line <= bottom:
+                texts += [""] * (column - len(texts))
+                texts[column - 1] = text
+        for columns in view.hidden_columns:
+            for column in columns[: max(0, len(texts) + 1 - columns.start)]:
+                texts[column - 1] = ""
         # A formula that was never computed looks like an empty cell.
         if any(c is not EMPTY_CELL and c.value is None and c.data_type == "n" for c in cells):
             typed = next(row for number, row in formulas if number == line)
@@ -94,53 +139,3 @@ def _formula_rows(source: DataFile, title: str) -> Iterator[tuple[int, Any]]:
     with source.path.open("rb") as file, closing(_open(file, computed=False)) as book:
         book[title].reset_dimensions()
         yield from enumerate(book[title].iter_rows(), start=1)
-
-
-def _shown(value: Any, cell: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        return _number(value, cell.number_format)
-    if isinstance(value, datetime.date | datetime.time):
-        return _moment(value, cell.number_format)
-    return str(value)
-
-
-def _number(value: float, formats: str) -> str:
-    """Excel stores a typed 1.10, 007 or 15% as a number and a format."""
-    exact = str(value) if isinstance(value, int) else f"{value:.15g}"
-    form = re.sub(r'\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|["\\]', r"\1", formats.split(";")[0])
-    parts = _NUMBER_FORMAT.fullmatch(form)
-    if not parts or abs(value) >= 1e15:
-        return exact
-    before, whole, decimals, after = parts.groups("")
-    number = abs(Decimal(exact)) * (100 if "%" in form else 1)
-    number = number.quantize(Decimal(1).scaleb(-min(len(decimals), 10)), ROUND_HALF_UP)
-    digits = f"{number:,f}" if "," in whole else f"{number:f}"
-    digits = digits.zfill(whole.count("0") + len(decimals) + bool(decimals))
-    return "-" * (value < 0) + before + digits + after
-
-
-def _moment(value: datetime.date | datetime.time, formats: str) -> str:
-    """A date or time in its cell's format; in ISO form where that follows the locale."""
-    form = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}.get(formats, formats)
-    form = form.split(";")[0]
-    hour = "%I" if "am/pm" in form.lower() else "%H"
-    codes = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A"}
-
-    def field(match: re.Match[str]) -> str:
-        code = match[0].lower()
-        if code[0] in '"\\[':
-            return "" if code[0] == "[" else match[0].strip('"\\')
-        if code in codes or code == "am/pm":
-            return value.strftime(codes.get(code, "%p"))
-        is_minutes = ":" in form[max(0, match.start() - 1) : match.end() + 1]
-        short = {"m": "%M" if is_minutes else "%m", "d": "%d", "h": hour, "s": "%S", "y": "%Y"}
-        text = value.strftime(short[code[0]])
-        return text if len(code) > 1 else str(int(text))
-
-    return _DATE_FIELD.sub(field, form)

@@ -21,12 +21,19 @@ SLICE = 2**16  # characters
 class Passage:
     text: str
     spans: tuple[Span, ...]  # the characters to train on
+    answer_apart: bool = False  # the last answer is encoded apart from its prompt, as in inference
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
     ids: "array[int]"
     spans: tuple[Span, ...]  # the tokens to train on
+
+    def target_bytes(self) -> bytearray:
+        targets = bytearray(len(self.ids))
+        for start, end in self.spans:
+            targets[start:end] = b"\1" * (end - start)
+        return targets
 
 
 class Encoder:
@@ -49,6 +56,8 @@ class Encoder:
         ]
         self._cut = re.compile(f"(?={any_of(cuts)})")
         self._swallows_space = {index for index, token in added.items() if token.rstrip}
+        # With a dummy prefix, text cannot be cut, and a line break is a token of its own anyway.
+        self._cuts_anywhere = len(backend.encode("\n", add_special_tokens=False)) == 1
         self._bos = tokenizer.id_of("bos_token") if tokenizer.adds_bos else None
 
     @cached_property
@@ -58,7 +67,7 @@ class Encoder:
     def encode(self, passages: Sequence[Passage]) -> list[Tokens]:
         distinct: dict[str, str] = {}  # each piece is held once, however many passages have it
         cut = [
-            [distinct.setdefault(piece, piece) for piece in self._cut.split(passage.text)]
+            [distinct.setdefault(piece, piece) for piece in self._cut_up(passage)]
             for passage in passages
         ]
         usual = [piece for piece in distinct if BREAK not in piece]
@@ -75,6 +84,25 @@ class Encoder:
             self._join(pieces, [known[piece] for piece in pieces], passage.spans)
             for pieces, passage in zip(cut, passages, strict=True)
         ]
+
+    def _cut_up(self, passage: Passage) -> list[str]:
+        if not (passage.answer_apart and self._cuts_anywhere):
+            return self._cut.split(passage.text)
+        start = passage.spans[-1][0]
+        return self._cut.split(passage.text[:start]) + self._cut.split(passage.text[start:])
+
+    def pieces(self, text: Tokens, length: int) -> list[Tokens]:
+        """A long text in sequences of at most `length`, in which each token is a target once.
+
+        Each starts with BOS or, for a model without one, with the last token of the one before.
+        """
+        pieces = []
+        for start in range(1, len(text.ids), length - 1):
+            ids = text.ids[start - 1 : start - 1 + length]
+            if self._bos is not None and start > 1:
+                ids[0] = self._bos
+            pieces.append(Tokens(ids, ((1, len(ids)),)))
+        return pieces
 
     def far_exceeds(self, text: str, limit: int) -> bool:
         """Whether text is surely over `limit` tokens. It encodes no more than it must."""

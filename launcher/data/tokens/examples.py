@@ -5,18 +5,21 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.data.columns import Columns
-from launcher.data.conversation import BadRow, Conversation, as_text, read_conversation
-from launcher.data.formats.rows import Row, check_text
+from launcher.data.conversation import Conversation, read_conversation
+from launcher.data.conversation.flags import row_is_trained
+from launcher.data.conversation.values import BadRow, as_text
+from launcher.data.formats.rows import check_text
 from launcher.data.limits import MAX_NESTING, MAX_ROW, nested_too_deeply, row_too_long
+from launcher.data.reader import MappedRow
 from launcher.data.tokens.encode import SLICE, Encoder, Passage, Tokens
 from launcher.data.tokens.fidelity import FaithfulTurns
 from launcher.data.tokens.markers import BREAK, any_of, find_markers
-from launcher.data.tokens.turns import Turns
+from launcher.data.tokens.reasoning import ANSWER, Kwargs
+from launcher.data.tokens.renderer import Renderer
 from launcher.errors import LaunchError
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
@@ -32,35 +35,34 @@ REMEDY = (
 class Example:
     """A row on its way to the cache. With no sequences at the end, it is skipped."""
 
-    origin: str
+    row: MappedRow
+    template_kwargs: Kwargs | None = None  # None for plain text
     answer_count: int = 1
     passages: list[Passage] = field(default_factory=list)
     sequences: list[Tokens] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)  # a kind, and the details
 
+    def parts(self) -> list[tuple[str, list[Tokens]]]:
+        """Its origin and sequences. Each piece of a long text is an example of its own."""
+        origin, count = self.row.origin, len(self.sequences)
+        if self.template_kwargs is not None or count == 1:
+            return [(origin, self.sequences)] * bool(count)
+        numbered = enumerate(self.sequences, start=1)
+        return [(f"{origin} (part {number} of {count})", [part]) for number, part in numbered]
+
 
 class ExampleMaker:
-    def __init__(self, tokenizer: Tokenizer, max_length: int, system: str | None = None):
-        self._max_length, self._system = max_length, system
+    def __init__(self, tokenizer: Tokenizer, max_length: int, template_kwargs: Kwargs):
+        self._max_length = max_length
         self._eos = tokenizer.named_tokens.get("eos_token", "")
-        try:
-            self._turns = Turns(tokenizer)
-        except TemplateRejected as error:
-            raise LaunchError(f"tokenizer.chat_template: {error}. {REMEDY}") from None
-        markers = find_markers(tokenizer, self._turns.sample)
+        with _explained("tokenizer.chat_template"):
+            self._renderer = Renderer(tokenizer, template_kwargs)
+        markers = find_markers(tokenizer, self._renderer.default.sample)
         self._marker = re.compile(any_of(markers))
         self._encoder = Encoder(tokenizer, markers)
-        self._tokenizer, self._faithful = tokenizer, FaithfulTurns(self._turns)
 
-    @cached_property
-    def _faithful_to_tools(self) -> FaithfulTurns:
-        """Some models have a second template, which transformers takes when there are tools."""
-        if "tool_use" in self._tokenizer.chat_templates:
-            return FaithfulTurns(Turns(self._tokenizer, "tool_use"))
-        return self._faithful
-
-    def examples(self, rows: Iterator[tuple[Row, Columns]]) -> Iterator[Example]:
-        """The tokenizer lets go of the GIL, so a batch is encoded while the next is rendered."""
+    def examples(self, rows: Iterator[MappedRow]) -> Iterator[Example]:
+        """The tokenizer releases the GIL, so a batch is encoded while the next is rendered."""
         with ThreadPoolExecutor(1) as pool:
             jobs: deque[Future[list[Example]]] = deque()
             for batch in self._batches(rows):
@@ -69,41 +71,59 @@ class ExampleMaker:
                     yield from jobs.popleft().result()
             yield from jobs.pop().result()
 
-    def _batches(self, rows: Iterator[tuple[Row, Columns]]) -> Iterator[list[Example]]:
+    def example(self, row: MappedRow) -> Example:
+        return self._encoded([self._rendered(row)])[0]
+
+    def prompt_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        safe = self._escaped([dict(message) for message in messages], "the prompt", [])
+        return self._ids(self._renderer.default.render(safe, prompt=True))
+
+    def row_prompt_ids(self, row: MappedRow, *, as_plain_text: bool) -> list[int]:
+        """The prompt for a row's last answer, or for the answer that it lacks."""
+        with _explained(row.origin):
+            row_is_trained(row.cells, row.unused)  # refuses media
+            if as_plain_text and "prompt" in row.columns:
+                text = as_text(row.cells.get(row.columns["prompt"]), "text")
+                _check(text, row.origin)
+                return self._ids(text) if text.strip() else []
+            chat = read_conversation(row, needs_answer=False)
+            asked = chat.messages[:-1] if _ends_in_answer(chat) else chat.messages
+            if not any(turn["content"].strip() for turn in asked if turn["role"] != "system"):
+                return []
+            # With a stand-in for the answer, the prompt passes the same checks as in training.
+            messages = [*asked, {"role": "assistant", "content": ANSWER}]
+            chat = replace(chat, messages=messages, answers=[len(asked)])
+            mode, chat = self._ready(chat, row.origin, [], fit=False)
+            (passage,) = mode.passages(chat, self._too_long)
+        return self._ids(passage.text[: passage.spans[0][0]])
+
+    def _ids(self, text: str) -> list[int]:
+        return self._encoder.encode([Passage(text, ())])[0].ids.tolist()
+
+    def _batches(self, rows: Iterator[MappedRow]) -> Iterator[list[Example]]:
         batch, size = [], 0
-        for row, layout in rows:
-            batch.append(self._rendered(row, layout))
+        for row in rows:
+            batch.append(self._rendered(row))
             size += 100 + sum(len(passage.text) for passage in batch[-1].passages)
             if size > BATCH:
                 yield batch
                 batch, size = [], 0
         yield batch
 
-    def prompt_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        safe = self._as_typed([dict(message) for message in messages], "the prompt", [])
-        text = self._turns.render(safe, prompt=True)
-        return self._encoder.encode([Passage(text, ())])[0].ids.tolist()
-
-    def _rendered(self, row: Row, layout: Columns) -> Example:
-        example = Example(row.origin)
-        try:
-            if "text" in layout:
-                self._render_text(as_text(row.cells.get(layout["text"]), "text"), example)
+    def _rendered(self, row: MappedRow) -> Example:
+        example = Example(row)
+        with _explained(row.origin):
+            if not row_is_trained(row.cells, row.unused):
+                example.notes.append(("switched off", "a flag says not to train on it"))
+            elif "text" in row.columns:
+                self._render_text(as_text(row.cells.get(row.columns["text"]), "text"), example)
             else:
-                self._render_chat(read_conversation(row.cells, layout, self._system), example)
-        except BadRow as error:
-            raise LaunchError(f"{row.origin}: {error}") from None
-        except TemplateOverLimit as error:
-            raise LaunchError(f"{row.origin}: {error}. Set `tokenizer.chat_template`.") from None
-        except TemplateRejected as error:
-            raise LaunchError(f"{row.origin}: {str(error).rstrip('.')}. {REMEDY}") from None
-        except RecursionError:
-            raise nested_too_deeply(row.origin) from None
+                self._render_chat(read_conversation(row), example)
         return example
 
     def _render_text(self, text: str, example: Example) -> None:
         """Plain text has no messages, so the markers in it are meant as markers."""
-        _check(text, example.origin)
+        _check(text, example.row.origin)
         if not text.strip():
             example.notes.append(("empty", "it has no text"))
             return
@@ -117,15 +137,27 @@ class ExampleMaker:
         if not answers:
             return
         typed: list[str] = []
-        messages = self._as_typed(chat.messages[: answers[-1] + 1], example.origin, typed)
-        tools = chat.tools and self._as_typed(chat.tools, example.origin, typed)
+        chat = Conversation(
+            chat.messages[: answers[-1] + 1], answers, chat.tools, chat.template_kwargs
+        )
+        mode, chat = self._ready(chat, example.row.origin, typed, fit=True)
         if typed:
             example.notes.append(("typed marker", f"{typed[0]} is trained as text"))
-        example.answer_count = len(answers)
-        turns = self._faithful_to_tools if tools else self._faithful
-        example.passages = turns.passages(Conversation(messages, answers, tools), self._too_long)
+        example.answer_count, example.template_kwargs = len(answers), mode.turns.kwargs
+        example.passages = mode.passages(chat, self._too_long)
 
-    def _as_typed(self, value: Any, origin: str, typed: list[str], depth: int = 0) -> Any:
+    def _ready(
+        self, chat: Conversation, origin: str, typed: list[str], *, fit: bool
+    ) -> tuple[FaithfulTurns, Conversation]:
+        """The mode for a conversation, and the conversation as that mode's template must get it."""
+        if chat.template_kwargs:
+            chat = replace(chat, template_kwargs=self._escaped(chat.template_kwargs, origin, typed))
+        mode = self._renderer.mode_for(chat, fit=fit)
+        messages = self._escaped(mode.turns.with_reasoning_apart(chat.messages), origin, typed)
+        tools = chat.tools and self._escaped(chat.tools, origin, typed)
+        return mode, Conversation(messages, chat.answers, tools)
+
+    def _escaped(self, value: Any, origin: str, typed: list[str], depth: int = 0) -> Any:
         """A copy in which markers are only text. Those found are added to `typed`."""
         if isinstance(value, str):
             _check(value, origin)
@@ -136,11 +168,11 @@ class ExampleMaker:
         if depth > MAX_NESTING:
             raise nested_too_deeply(origin)
         if isinstance(value, list):
-            return [self._as_typed(item, origin, typed, depth + 1) for item in value]
+            return [self._escaped(item, origin, typed, depth + 1) for item in value]
         if isinstance(value, dict):
             return {
                 # A message's own keys are ours. Deeper ones, as of arguments, are the user's.
-                key if depth < 2 else self._as_typed(key, origin, typed): self._as_typed(
+                key if depth < 2 else self._escaped(key, origin, typed): self._escaped(
                     item, origin, typed, depth + 1
                 )
                 for key, item in value.items()
@@ -151,13 +183,19 @@ class ExampleMaker:
         return self._encoder.far_exceeds(text, self._max_length)
 
     def _encoded(self, batch: list[Example]) -> list[Example]:
-        for example in batch:
-            example.passages = self._worth_encoding(example.passages)
-        encoded = iter(self._encoder.encode([p for example in batch for p in example.passages]))
-        for example in batch:
+        rendered = [example for example in batch if example.passages]
+        for example in rendered:
+            if example.template_kwargs is not None:
+                example.passages = self._worth_encoding(example.passages)
+        encoded = iter(self._encoder.encode([p for example in rendered for p in example.passages]))
+        for example in rendered:
             sequences = [next(encoded) for _ in example.passages]
-            if not example.notes or example.notes[-1][0] != "empty":
-                self._fit(example, sequences)
+            if example.template_kwargs is None and len(sequences[0].ids) > self._max_length > 1:
+                example.sequences = self._encoder.pieces(sequences[0], self._max_length)
+                details = f"{len(sequences[0].ids):,} tokens, in {len(example.sequences):,} parts"
+                example.notes.append(("split", details))
+            else:
+                self._keep_whole_answers(example, sequences)
         return batch
 
     def _worth_encoding(self, passages: list[Passage]) -> list[Passage]:
@@ -171,7 +209,8 @@ class ExampleMaker:
         kept = [Passage(text[: spans[count - 1][1]], spans[:count])] if count else []
         return passages[:position] + kept
 
-    def _fit(self, example: Example, sequences: list[Tokens]) -> None:
+    def _keep_whole_answers(self, example: Example, sequences: list[Tokens]) -> None:
+        """Keep the answers that end within the length limit, and note what is lost."""
         limit = self._max_length
         for tokens in sequences:
             spans = tuple(span for span in tokens.spans if span[0] < span[1] <= limit)
@@ -191,10 +230,29 @@ class ExampleMaker:
             example.notes.append(("shortened", details))
 
 
+@contextmanager
+def _explained(origin: str) -> Iterator[None]:
+    """Add the file and line, and a remedy, to what goes wrong with a row."""
+    try:
+        yield
+    except BadRow as error:
+        raise LaunchError(f"{origin}: {error}") from None
+    except TemplateOverLimit as error:
+        raise LaunchError(f"{origin}: {error}. Set `tokenizer.chat_template`.") from None
+    except TemplateRejected as error:
+        raise LaunchError(f"{origin}: {str(error).rstrip('.')}. {REMEDY}") from None
+    except RecursionError:
+        raise nested_too_deeply(origin) from None
+
+
 def _check(text: str, origin: str) -> None:
     if len(text) > MAX_ROW:
         raise row_too_long(origin)
     check_text(text, origin)
+
+
+def _ends_in_answer(chat: Conversation) -> bool:
+    return bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
 
 
 def _usable_answers(chat: Conversation, notes: list[tuple[str, str]]) -> list[int]:
@@ -213,7 +271,7 @@ def _usable_answers(chat: Conversation, notes: list[tuple[str, str]]) -> list[in
         return []
     elif len(answers) < len(chat.answers):
         notes.append(("unused turn", "an answer is empty, or has nothing before it"))
-    elif messages[-1]["role"] != "assistant":
+    elif not _ends_in_answer(chat):
         notes.append(("unused turn", "its last message has no answer"))
     return answers
 
@@ -224,4 +282,4 @@ def encode_prompt(
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The ids that training would put before the next answer."""
-    return ExampleMaker(tokenizer, max_length=0).prompt_ids(messages)
+    return ExampleMaker(tokenizer, 0, dict(template_kwargs or {})).prompt_ids(messages)

@@ -7,10 +7,11 @@ is rendered once with a label in every field, and every label must come out.
 import json
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
-from launcher.data.conversation import Conversation, Message
+from launcher.data.conversation import Conversation
+from launcher.data.conversation.values import Message
 from launcher.data.tokens.encode import Passage
 from launcher.data.tokens.markers import BREAK
 from launcher.data.tokens.turns import Turns, sample_tool
@@ -18,7 +19,7 @@ from launcher.tokenizer.template import TemplateOverLimit, TemplateRejected
 
 # Of each message: its role, whether it is trained, has text, has reasoning, and its calls.
 Outline = tuple[tuple[str, bool, bool, bool, int], ...]
-Dialect = Callable[[Conversation], Conversation]
+Respelling = Callable[[Conversation], Conversation]
 
 DESCRIPTIONS = {
     "system": "the system prompt",
@@ -29,7 +30,6 @@ DESCRIPTIONS = {
 OUTLINE_LENGTH = 24  # messages; a longer conversation is checked in stretches
 _WORD = re.compile(r"\w+")
 _TAG = re.compile(r"</?\w+>|\[/?[A-Z]+\]")
-_TYPED_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 class Dropped(TemplateRejected):
@@ -40,35 +40,38 @@ class FaithfulTurns:
     """Passages that are known to hold everything in their conversation."""
 
     def __init__(self, turns: Turns):
-        self._turns = turns
-        self._dialect = lru_cache(maxsize=4096)(self._find_dialect)
+        self.turns = turns
+        self._respellings = lru_cache(maxsize=4096)(self._find_respellings)
 
     def passages(self, chat: Conversation, too_long: Callable[[str], bool]) -> list[Passage]:
-        if any("</think>" in chat.messages[index]["content"] for index in chat.answers):
-            chat = _with_reasoning_apart(chat) if self._turns.doubles_reasoning else chat
-        dialects = {self._dialect(outline, bool(chat.tools)) for outline in _outlines(chat)}
-        spoken = _as_strings(chat) if _as_strings in dialects else chat
-        passages = self._turns.passages(spoken, too_long)
+        needed = {
+            r for outline in _outlines(chat) for r in self._respellings(outline, bool(chat.tools))
+        }
+        spoken = chat
+        for respell in needed:
+            spoken = respell(spoken)
+        passages = self.turns.passages(spoken, too_long)
         for index, target in zip(chat.answers, _targets(passages), strict=False):
             _check_answer(chat.messages[index]["content"], target)
         return passages
 
-    def _find_dialect(self, outline: Outline, has_tools: bool) -> Dialect:
+    def _find_respellings(self, outline: Outline, has_tools: bool) -> tuple[Respelling, ...]:
+        """How tool calls must be written for the template to print all of this outline."""
         chat, labels = _labelled(outline, has_tools)
-        try:
-            self._check(chat, labels)
-        except TemplateOverLimit:
-            raise
-        except TemplateRejected as first:
+        errors = []
+        for choice in ((), (_as_strings,), (_with_named_ids,), (_as_strings, _with_named_ids)):
             try:
-                self._check(_as_strings(chat), labels)
-            except TemplateRejected as second:
-                raise (second if isinstance(second, Dropped) else first) from None
-            return _as_strings
-        return _as_given
+                self._check(reduce(lambda chat, respell: respell(chat), choice, chat), labels)
+            except TemplateOverLimit:
+                raise
+            except TemplateRejected as error:
+                errors.append(error)
+            else:
+                return choice
+        raise next((error for error in errors if isinstance(error, Dropped)), errors[0])
 
     def _check(self, chat: Conversation, labels: list[tuple[int, str, str]]) -> None:
-        passages = self._turns.passages(chat, lambda _: False)
+        passages = self.turns.passages(chat, lambda _: False)
         targets = dict(zip(chat.answers, _targets(passages), strict=True))
         everything = "".join(passage.text for passage in passages)
         dropped = {
@@ -78,10 +81,6 @@ class FaithfulTurns:
         }
         if dropped:
             raise Dropped(f"the chat template drops {' and '.join(dropped)}")
-
-
-def _as_given(chat: Conversation) -> Conversation:
-    return chat
 
 
 def _as_strings(chat: Conversation) -> Conversation:
@@ -102,14 +101,23 @@ def _as_strings(chat: Conversation) -> Conversation:
     return Conversation(messages, chat.answers, chat.tools)
 
 
-def _with_reasoning_apart(chat: Conversation) -> Conversation:
-    def converted(message: Message) -> Message:
-        typed = message["role"] == "assistant" and _TYPED_REASONING.match(message["content"])
-        if not typed or "reasoning_content" in message:
-            return message
-        return message | {"reasoning_content": typed[1].strip(), "content": typed[2].lstrip()}
-
-    return Conversation(list(map(converted, chat.messages)), chat.answers, chat.tools)
+def _with_named_ids(chat: Conversation) -> Conversation:
+    """Kimi prints a call by its id alone, which must therefore be `functions.NAME:NUMBER`."""
+    messages, ids, count = [], dict[str, str](), 0
+    for message in chat.messages:
+        if "tool_calls" in message:
+            calls = []
+            for call in message["tool_calls"]:
+                name = call["function"]["name"]
+                is_named = re.search(rf"(^|\.){re.escape(name)}:\d+$", call["id"])
+                ids[call["id"]] = call["id"] if is_named else f"functions.{name}:{count}"
+                calls.append(call | {"id": ids[call["id"]]})
+                count += 1
+            message = message | {"tool_calls": calls}
+        elif message.get("tool_call_id") in ids:
+            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
+        messages.append(message)
+    return Conversation(messages, chat.answers, chat.tools)
 
 
 def _outlines(chat: Conversation) -> set[Outline]:

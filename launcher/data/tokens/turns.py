@@ -8,19 +8,25 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from launcher.data.conversation import Conversation, Message
+from launcher.data.conversation import Conversation
+from launcher.data.conversation.values import BadRow, Message
 from launcher.data.tokens.encode import Passage, Span
 from launcher.data.tokens.markers import BREAK, ESCAPED_BREAK, any_of, is_reasoning_tag
+from launcher.data.tokens.reasoning import (
+    ANSWER,
+    QUESTION,
+    THINKING_IS_OFF,
+    Kwargs,
+    ReasoningStyle,
+    typed_apart,
+)
 from launcher.tokenizer import Tokenizer
-from launcher.tokenizer.template import ChatTemplate, TemplateRejected, bundled_template
+from launcher.tokenizer.template import ChatTemplate, TemplateRejected
 
-QUESTION, ANSWER = "Qz7question", "Qz7answer"
 WINDOW = 8  # answers that are rendered together in a long conversation
-_TAG = re.compile(r"<[^<>\s]+>")
 
 
 @dataclass(frozen=True)
@@ -33,32 +39,41 @@ class Closing:
 
 
 class Turns:
-    def __init__(self, tokenizer: Tokenizer, name: str = "default"):
-        source = tokenizer.chat_templates.get(name) or bundled_template("alpaca")
-        self._template = ChatTemplate(source, tokenizer.named_tokens)
-        # A template that is only for tools may not render without one.
-        self._default_tools = None if name == "default" else [sample_tool("f")]
+    """One template in one mode."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        kwargs: Kwargs,
+        default_tools: list[dict[str, Any]] | None,
+        reasoning_tags: tuple[str, str] | None,
+    ):
+        self._template, self.kwargs, self._default_tools = template, kwargs, default_tools
         added = tokenizer.backend.get_added_tokens_decoder().values()
         tokens = [token.content for token in added if token.content.strip()]
         self._token = any_of(text for text in tokens if not is_reasoning_tag(text))
+        self._tokens = tuple(tokens)
         exchange = [_said("user", QUESTION), _said("assistant", ANSWER)]
         self.sample = self.render([*exchange, _said("user", QUESTION)], prompt=True)
         self._closing = self._find_closing(exchange, tokenizer.named_tokens.get("eos_token", ""))
+        self._reasoning = ReasoningStyle.probe(self.render, reasoning_tags)
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         text = self._template.render(
-            messages, tools=tools or self._default_tools, add_generation_prompt=prompt
+            messages,
+            tools=tools or self._default_tools,
+            add_generation_prompt=prompt,
+            kwargs=self.kwargs,
         )
         return text.replace(ESCAPED_BREAK, BREAK)
 
-    @cached_property
-    def doubles_reasoning(self) -> bool:
-        """Whether it would put its own empty block before one that is typed into an answer."""
-        typed = _said("assistant", f"<think>{ANSWER}</think>{ANSWER}")
-        return (
-            self.render([_said("user", QUESTION), typed]).partition(QUESTION)[2].count("</think>")
-            > 1
-        )
+    def with_reasoning_apart(self, messages: list[Message]) -> list[Message]:
+        """Reasoning typed into answers is set apart, if the template would cut or double it."""
+        style = self._reasoning
+        if style.keeps_typed:
+            return messages
+        return [typed_apart(message, style.tags, opened=style.opens) for message in messages]
 
     def passages(self, chat: Conversation, too_long: Callable[[str], bool]) -> list[Passage]:
         """One passage, or several where the template rewrites an answer once it is history.
@@ -70,19 +85,26 @@ class Turns:
         return list(self._by_answers(chat, too_long))
 
     def _by_answers(self, chat: Conversation, too_long: Callable[[str], bool]) -> Iterator[Passage]:
-        text, spans = "", list[Span]()
+        text, spans, apart = "", list[Span](), False
         for count, index in enumerate(chat.answers, start=1):
             following, span = self._answer(chat, index)
-            if spans and not (
-                span[0] >= spans[-1][1] and following.startswith(text[: spans[-1][1]])
+            if spans and (
+                apart or span[0] < spans[-1][1] or not following.startswith(text[: spans[-1][1]])
             ):
-                yield Passage(text, tuple(spans))
+                yield Passage(text, tuple(spans), apart)
                 spans = []
-            text = following
+            text, apart = following, self._could_merge(following, span[0])
             spans.append(span)
             if count >= WINDOW and count.bit_count() == 1 and too_long(text):
                 break
-        yield Passage(text, tuple(spans))
+        yield Passage(text, tuple(spans), apart)
+
+    def _could_merge(self, text: str, start: int) -> bool:
+        """Whether one token could span the prompt's opening of reasoning and the answer's start."""
+        prompt = text[max(0, start - 64) : start]
+        if not self._reasoning.is_open(prompt):
+            return False
+        return text[start].isspace() if prompt[-1].isspace() else not prompt.endswith(self._tokens)
 
     def _by_windows(self, chat: Conversation) -> Passage | None:
         """The same result in linear time, for a template that leaves history alone.
@@ -103,7 +125,7 @@ class Turns:
                 passage, *others = self._by_answers(window, lambda _: False)
             except TemplateRejected:
                 return None
-            if others:
+            if others or passage.answer_apart:
                 return None
             cut = passage.spans[len(opening) - 1][1]
             if not spans:
@@ -118,10 +140,7 @@ class Turns:
     def _answer(self, chat: Conversation, index: int) -> tuple[str, Span]:
         """The conversation up to and including an answer, and the span of that answer."""
         prompt = self.render(chat.messages[:index], chat.tools, prompt=True)
-        text = self.render(chat.messages[: index + 1], chat.tools)
-        start = len(prompt)
-        if not text.startswith(prompt):
-            text, start = self._reconcile(chat, index, prompt, text)
+        text, start = self._continued(chat, index, prompt), len(prompt)
         closing = self._closing
         if closing.missing_stop:
             calls = "tool_calls" in chat.messages[index]
@@ -131,28 +150,33 @@ class Turns:
             raise TemplateRejected("the chat template drops an answer")
         return text, (start, end)
 
-    def _reconcile(self, chat: Conversation, index: int, prompt: str, text: str) -> tuple[str, int]:
-        """Where the answer starts, if the prompt for it is not how the finished turn begins."""
-        history = chat.messages[:index]
-        shared = len(_common_start(prompt, text))
+    def _continued(self, chat: Conversation, index: int, prompt: str) -> str:
+        """The prompt, and then what the model must write for this answer."""
+        history, answer, style = chat.messages[:index], chat.messages[index], self._reasoning
+        reasoning = answer.get("reasoning_content", "")
+        if reasoning and style.is_closed(prompt):
+            raise BadRow(THINKING_IS_OFF)
+        block = style.block(prompt, reasoning.strip())
+        if not block or style.between is not None:
+            text = self.render([*history, answer], chat.tools)
+            if text.startswith(prompt) and (not block or style.closes(text[len(prompt) :])):
+                return text
+        # The finished turn does not begin as the prompt does, or it lacks the reasoning block.
+        # So only the answer itself is taken from it.
+        if block:
+            answer = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        text = self.render([*history, answer], chat.tools)
         bare = self.render([*history, _said("assistant", ANSWER)], chat.tools)
-        place = bare.rfind(ANSWER)
-        if shared < len(_common_start(prompt, self.render(history, chat.tools)).rstrip()):
-            # Earlier turns differ: some templates show the system prompt only while they prompt.
-            ending = prompt[-8:]
-            found = text.rfind(ending, 0, max(place, 0))
-            if found < 0:
-                raise TemplateRejected("the chat template's prompt does not lead to its answer")
-            return prompt + text[found + len(ending) :], len(prompt)
-        # Only the opening of the answer differs, as when the prompt begins a reasoning block.
-        for tag in _TAG.finditer(prompt, max(0, shared - 64)):
-            if tag.start() < shared < tag.end():
-                shared = tag.start()
-        if "reasoning_content" in chat.messages[index] or not 0 <= place <= shared:
-            return text, shared
-        if len(_TAG.findall(prompt, place)) > 1:  # an empty block, opened and closed
-            return prompt + text[place:], len(prompt)
-        return text, place
+        before = bare[: max(bare.rfind(ANSWER), 0)]
+        earlier = _common_start(prompt, self.render(history, chat.tools)).rstrip()
+        if not block and not text.startswith(earlier):
+            # Some templates show the system prompt only while they prompt.
+            found = before.rfind(ending := prompt[-8:])
+            before = before[: found + len(ending)] if found >= 0 else before
+        start = len(_common_start(before, text))
+        if not before or before[start:].strip():
+            raise TemplateRejected("the chat template's prompt does not lead to its answer")
+        return prompt + block + text[start:]
 
     def _find_closing(self, exchange: list[Message], eos: str) -> Closing:
         if ANSWER not in (text := self.render(exchange)):
