@@ -98,7 +98,7 @@ def find_columns(columns: Iterable[str], mapping: Columns, *, needs_answer: bool
         others = [c for c in free if c not in found["text"] and not _METADATA.fullmatch(plain(c))]
         if "prompt" in found:
             raise _unknown("`text` could be the answer, or the whole example", columns, found)
-        if [plain(column) for column in others] == ["label"] or (others and not needs_answer):
+        if [plain(column) for column in others] == ["label"] or not needs_answer:
             shape, found["prompt"], found["response"] = "response", found["text"], others
         elif others:
             raise _text_or_prompt(found["text"][0], others, columns)

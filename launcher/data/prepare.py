@@ -108,6 +108,14 @@ def _checksum(file: DataFile) -> str:
         raise LaunchError(f"{file.name}: cannot read it: {error.strerror}.") from None
 
 
+def _refuse_system(system: str | None, where: str) -> None:
+    if system:
+        raise LaunchError(
+            f"{where}: the rows are plain text, which has no place for a system prompt. "
+            "Remove `system`, or name the prompt and the response in `columns`."
+        )
+
+
 class _Builder:
     """Writes every example to the cache, and gathers what the summary says about them."""
 
@@ -123,17 +131,21 @@ class _Builder:
         self, settings: DataSettings, seed: int, kwargs: dict[str, Any], summary: dict[str, Any]
     ) -> None:
         mixture, cache = self._mixture, self._cache
-        ends = [self._add_part(part, "train") for part in mixture.train]
+        ends = []
+        for part in mixture.train:
+            start, conversations = len(cache), self._conversations
+            ends.append(self._add_part(part, "train"))
+            system = part.readings[0].system
+            if (
+                start < len(cache)
+                and conversations == self._conversations
+                and system != settings.system
+            ):
+                _refuse_system(system, part.files[0].name)
         if not ends[-1]:
             raise self._nothing_usable(mixture.train)
-        for part, start, end in zip(mixture.train, [0, *ends], ends, strict=False):
-            if start == end and part.files:
-                mixture.left_out.append(f"{part.files[0].name}: its data set gave no example")
-        if not self._conversations and any(part.readings[0].system for part in mixture.train):
-            raise LaunchError(
-                "data.system: the rows are plain text, which has no place for a system prompt. "
-                "Remove it, or name the prompt and the response in `data.columns`."
-            )
+        if not self._conversations:
+            _refuse_system(settings.system, "data.system")
         kwargs = kwargs | {  # the trained mode is that of most conversations
             name: json.loads(value)
             for (name, value), count in self._arguments.items()

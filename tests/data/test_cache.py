@@ -6,18 +6,19 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from launcher.data import Examples, open_data, sample_with_mask
+from launcher.data import Examples, open_data, sample_with_mask, shared_cache
 from launcher.data.steps import Steps
 from launcher.errors import LaunchError
 from launcher.recipe.schema import TrainSettings
-from launcher.tokenizer import template
 from tests import tiny
 from tests.data.helpers import (
     decode,
     exchanges,
     notes,
+    prepare,
     prepare_rows,
     tiny_tokenizer,
+    write_rows,
 )
 
 
@@ -46,6 +47,7 @@ def test_the_same_input_reuses_the_cache(tmp_path):
         {"tokenizer": tiny_tokenizer(tiny.TEMPLATE + " ")},
         {"tokenizer": tiny_tokenizer(words=("new",))},
         *({"system": "s"}, {"limit": 4}, {"max_length": 99}, {"context": 99}, {"seed": 1}),
+        {"kwargs": {"enable_thinking": False}},
     ],
 )
 def test_any_other_input_makes_it_again(change, tmp_path):
@@ -82,10 +84,39 @@ def test_a_cut_cache_is_refused_and_made_again(tmp_path):
     assert numbers_in(prepare_rows(tmp_path, numbered([1])).train) == [1]
 
 
+def test_data_is_tokenized_once_for_any_number_of_folders(tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "rows.jsonl", numbered([1, 2]))
+    first = prepare(tmp_path / "plan", path)
+    with monkeypatch.context() as patch:
+        patch.setattr("launcher.data.prepare.ExampleMaker", Mock(side_effect=AssertionError))
+        second = prepare(tmp_path / "launch", path)
+    assert second.summary == first.summary
+    assert numbers_in(second.train) == [1, 2]
+
+    (kept,) = shared_cache.cache_folder().iterdir()
+    (kept / "ids.bin").write_bytes(bytes((kept / "ids.bin").stat().st_size))
+    assert numbers_in(second.train) == numbers_in(prepare(tmp_path / "third", path).train) == [1, 2]
+
+
+def test_the_shared_cache_is_bounded_and_may_be_unwritable(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_cache, "KEPT_BYTES", 1)
+    for number in range(3):
+        prepare_rows(tmp_path, numbered([number]))
+    assert len(list(shared_cache.cache_folder().iterdir())) == 1
+    monkeypatch.setenv("LAUNCH_CACHE", str(tmp_path / "rows.jsonl"))
+    assert numbers_in(prepare_rows(tmp_path, numbered([7])).train) == [7]
+
+
+def test_a_stated_length_holds_for_a_model_without_a_limit(tmp_path):
+    dataset = prepare_rows(tmp_path, numbered([1]), context=None, max_length=8192)
+    assert dataset.summary["max_length"] == 8192
+
+
 def test_a_dated_template_keeps_its_first_day(tmp_path, monkeypatch):
     tokenizer, days = tiny_tokenizer("{{ strftime_now('%d') }}" + tiny.TEMPLATE), []
     for day, folder in ((11, tmp_path), (12, tmp_path), (13, tmp_path / "another")):
-        monkeypatch.setattr(template, "date", Mock(today=Mock(return_value=date(2030, 1, day))))
+        for module in ("launcher.tokenizer.template", "launcher.data.prepare"):
+            monkeypatch.setattr(f"{module}.date", Mock(today=lambda day=day: date(2030, 1, day)))
         days.append(prepare_rows(folder, numbered([1]), tokenizer).sample_texts[0][:2])
     assert days == ["11", "11", "13"]
 

@@ -1,19 +1,24 @@
 """Files as people save them give the same examples, or a message that names the line."""
 
+import bz2
 import csv
 import datetime
 import gzip
 import io
 import json
+import lzma
 import random
 
 import openpyxl
 import pyarrow as pa
 import pytest
+from compression import zstd
 from pyarrow import parquet
 
 from launcher.data.formats import json_rows
 from launcher.errors import LaunchError
+from launcher.run.folder import RunFolder
+from launcher.run.state import update_state
 from tests.data.helpers import exchanges, notes, prepare, write_rows
 
 HEADER = ("question", "answer")
@@ -56,6 +61,13 @@ def as_parquet(rows):
     return file.getvalue()
 
 
+def as_arrow(rows):
+    file, content = io.BytesIO(), pa.Table.from_pylist(rows)
+    with pa.ipc.new_stream(file, content.schema) as writer:
+        writer.write(content)
+    return file.getvalue()
+
+
 def read(tmp_path, name, content, **settings):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -74,6 +86,10 @@ SAME = {
     "utf16.json": JSON.encode("utf-16"),
     "no-extension": JSONL,
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.zst": zstd.compress(JSONL.encode()),
+    "packed.jsonl.xz": lzma.compress(JSONL.encode()),
+    "packed.csv.bz2": bz2.compress(table().encode()),
+    "saved.arrow": as_arrow(ROWS),
     "plain.csv": table(),
     "plain.tsv": table(delimiter="\t"),
     "semicolons.csv": table(delimiter=";"),
@@ -172,10 +188,72 @@ def test_spreadsheet_cells_are_what_the_spreadsheet_shows(tmp_path):
         "05.03.2024": (day, "dd.mm.yyyy"),
         "5 Mar 24": (day, "d mmm yy"),
         "2:07 PM": (day.time(), "h:mm AM/PM"),
+        "14.07": (day.time(), "hh.mm"),
+        "14h07": (day, 'hh"h"mm'),
+        "07 00": (day.time(), "mm ss"),
+        "05.03. 14.07": (day, "dd.mm. hh.mm"),
+        "26:30": (datetime.timedelta(hours=26.5), "[h]:mm"),
+        "(3)": (-3, "0_);(0)"),
+        "none": (0, '0;-0;"none"'),
+        "1 1/2": (1.5, "# ?/?"),
+        "1.23E+04": (12345, "0.00E+00"),
+        "012-34-5678": (12345678, "000-00-0000"),
+        "0.5 kg": (0.5, '0.0# "kg"'),
+        "12 in": (12, 'General" in"'),
         "a\nb": "a_x000D_\nb",
     }
     content = workbook(a=[HEADER, *(("q", cell) for cell in shown.values())])
     assert [pair[1] for pair in exchanges(read(tmp_path, "a.xlsx", content).train)] == list(shown)
+
+
+def test_merged_and_hidden_cells_are_as_the_spreadsheet_shows_them(tmp_path):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    for row in [
+        ("system", *HEADER, "input"),
+        *(("s" * (n == 2), f"q{n}", "a", "i") for n in range(2, 7)),
+    ]:
+        sheet.append(row)
+    sheet.merge_cells("A2:A5")
+    sheet.row_dimensions[3].hidden = sheet.column_dimensions["D"].hidden = True
+    book.save(tmp_path / "a.xlsx")
+    dataset = prepare(tmp_path, tmp_path / "a.xlsx")
+    assert exchanges(dataset.train) == [*(("s", f"q{n}", "a") for n in (2, 4, 5)), ("q6", "a")]
+    assert [line.partition(": ")[2] for line in dataset.summary["left_out"]] == [
+        *("1 hidden or filtered row(s), from row 3", "its hidden columns")
+    ]
+
+
+def test_a_float32_stays_as_it_was_typed(tmp_path):
+    number = pa.array([0.1], pa.float32())
+    message = pa.struct([("role", pa.string()), ("content", pa.float32())])
+    chat = [{"role": role, "content": 0.1} for role in ("user", "assistant")]
+    for columns in (
+        {"question": number, "answer": number},
+        {"chat": pa.array([chat], pa.list_(message))},
+    ):
+        parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+        assert exchanges(prepare(tmp_path, tmp_path / "a.parquet").train) == [("0.1", "0.1")]
+
+
+@pytest.mark.parametrize("columns", [None, {"response": "answer"}])
+def test_a_repeated_parquet_column_is_refused(columns, tmp_path):
+    content = pa.table([["q"], ["a"], ["b"]], names=[*HEADER, "answer"])
+    parquet.write_table(content, tmp_path / "a.parquet")
+    with pytest.raises(LaunchError, match="could each be the response"):
+        prepare(tmp_path, tmp_path / "a.parquet", columns=columns)
+
+
+@pytest.mark.parametrize("save", [table, lambda rows: workbook(a=rows)])
+@pytest.mark.parametrize(
+    "cells", [("text", "Kites?"), ("chat", "Kites?"), ("question", "answer"), ("a", "b; text")]
+)
+def test_a_row_that_holds_a_column_name_is_no_header(cells, save, tmp_path):
+    content = save([("", "kind", "asked", "replied"), (1, *cells, "Yes"), (2, "b", "c", "d")])
+    with pytest.raises(LaunchError, match="Columns found: kind, asked, replied"):
+        read(tmp_path, "a", content)
+    mapped = read(tmp_path, "a", content, columns={"prompt": "asked", "response": "replied"})
+    assert exchanges(mapped.train) == [(cells[1], "Yes"), ("c", "d")]
 
 
 GOOD = '{"question": "q", "answer": "a"}\n'
@@ -251,11 +329,24 @@ def test_a_folder_gives_its_data_files_in_order(tmp_path):
     assert prompts(prepare(tmp_path, tmp_path / "data").train) == wanted
 
 
+def test_a_folder_names_the_files_that_it_does_not_read(tmp_path):
+    named(tmp_path / "data", "a.jsonl", "notes.txt", "old.xls")
+    left_out = prepare(tmp_path, tmp_path / "data").summary["left_out"]
+    assert left_out == [f"{tmp_path}/data/{n}: not a data file" for n in ("notes.txt", "old.xls")]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.json*", "*"])
+def test_a_run_among_the_data_is_not_data(pattern, tmp_path):
+    named(tmp_path / "data", "a.jsonl", "out/metrics.jsonl", "out/.staging/data/summary.json")
+    update_state(RunFolder(tmp_path / "data" / "out"), phase="preparing")
+    assert prompts(prepare(tmp_path, tmp_path / "data" / pattern).train) == ["a.jsonl"]
+
+
 def test_a_folders_test_split_is_not_trained_on(tmp_path):
-    named(tmp_path / "data", "train.jsonl", "extra.jsonl", "test.jsonl")
+    named(tmp_path / "data", "train.jsonl", "extra.jsonl", "test/train_like.jsonl")
     dataset = prepare(tmp_path, tmp_path / "data", eval=str(tmp_path / "data"))
     assert prompts(dataset.train) == ["extra.jsonl", "train.jsonl"]
-    assert prompts(dataset.eval) == ["test.jsonl"]
+    assert prompts(dataset.eval) == ["test/train_like.jsonl"]
 
 
 def test_globs_and_lists_read_each_file_once(tmp_path):

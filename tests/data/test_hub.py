@@ -26,6 +26,10 @@ def shard(name):
     return file.getvalue()
 
 
+def line(name):
+    return json.dumps({"question": name, "answer": "a"}).encode()
+
+
 def repository(*names, **card):
     text = f"---\n{yaml.safe_dump(card or {'license': 'mit'})}---\n"
     return {"README.md": text.encode()} | {name: shard(name) for name in names}
@@ -45,6 +49,14 @@ REPOSITORIES = {
         configs=[subset("main"), subset("hard")],
     ),
     "owner/bare": {"rows.json": b'[{"question": "bare", "answer": "a"}]'},
+    "owner/folders": {name: line(name) for name in ("train/a.jsonl", "test/train_like.jsonl")},
+    "owner/copies": repository("train.parquet") | {"train.jsonl": line("train.parquet")},
+    "owner/parts": {name: line(name) for name in ("a.jsonl", "b.jsonl")},
+    "owner/lines": {"train.txt": b"One, two\nthree\n"},
+    "owner/field": repository(
+        "a.json", configs=[subset("main") | {"data_files": "a.json", "field": "x"}]
+    ),
+    "owner/photos": {"train/a.jpg": b"", "train/b.jpg": b""},
     "owner/script": {"README.md": b"", "script.py": b"raise SystemExit"},
 }
 
@@ -109,6 +121,8 @@ def prompts(examples):
         ("owner/chat@train_sft", {}, ["data/train_sft-00000-of-00001.parquet"]),
         ("owner/maths:hard", {}, ["hard/train-0.parquet"]),
         ("owner/bare", {}, ["bare"]),
+        ("owner/folders", {}, ["train/a.jsonl"]),
+        ("owner/copies", {}, ["train.parquet"]),
     ],
 )
 def test_one_split_is_downloaded_and_read(path, settings, expected, requests, tmp_path):
@@ -129,6 +143,8 @@ def test_evaluation_takes_the_test_split(requests, tmp_path):
         ("owner/maths", "several subsets.*owner/maths:main"),
         ("owner/maths:easy", "no subset `easy`"),
         ("owner/script", "If a script loads it"),
+        ("owner/field", "its card sets field"),
+        ("owner/photos", "only text can be trained on"),
         ("owner/gated", "gated"),
         ("owner/missing", "not found"),
     ],
@@ -138,14 +154,24 @@ def test_each_failure_has_its_remedy(path, message, requests, tmp_path):
         prepare(tmp_path, path)
 
 
-def test_offline_a_whole_split_is_read_and_part_of_one_is_not(requests, tmp_path, monkeypatch):
-    prepare(tmp_path, "owner/alpaca")
+def test_a_text_file_has_a_row_a_line(requests, tmp_path):
+    texts = prepare(tmp_path, "owner/lines").sample_texts
+    assert texts == ["One, two<|im_end|>", "three<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("path", "files"), [("owner/alpaca", TRAIN), ("owner/parts", ["a.jsonl", "b.jsonl"])]
+)
+def test_offline_a_whole_split_is_read_and_part_of_one_is_not(
+    path, files, requests, tmp_path, monkeypatch
+):
+    prepare(tmp_path, path)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     requests.clear()
-    assert prompts(prepare(tmp_path / "again", "owner/alpaca").train) == TRAIN
-    next(tmp_path.glob(f"hub/*/snapshots/*/{TRAIN[1]}")).unlink()
+    assert prompts(prepare(tmp_path / "again", path).train) == files
+    next(tmp_path.glob(f"hub/*/snapshots/*/{files[1]}")).unlink()
     with pytest.raises(LaunchError, match="not wholly in the cache"):
-        prepare(tmp_path, "owner/alpaca")
+        prepare(tmp_path, path)
     assert requests == []
 
 

@@ -2,12 +2,14 @@
 
 import io
 import json
+import re
 
 import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
 from launcher.cli import app
+from launcher.commands import preview as command
 from launcher.data import display
 from launcher.errors import LaunchError
 from launcher.tokenizer.template import bundled_template
@@ -69,6 +71,17 @@ def test_evaluation_rows_are_shown_apart(preview):
     assert {json.loads(side)["origin"] for side in sides} == {"rows.jsonl:1", "rows.jsonl:3"}
     with pytest.raises(LaunchError, match="holds nothing out"):
         preview("--eval")
+
+
+def test_large_data_shows_its_first_examples_before_the_rest_is_read(
+    preview, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(command, "LARGE", 1)
+    with write_rows(tmp_path / "rows.jsonl", ROWS * 10).open("a") as file:
+        file.write("not JSON")
+    with pytest.raises(LaunchError, match=r"rows\.jsonl:31"):
+        command.preview(tmp_path / "recipe.yaml", count=2)
+    assert re.findall(r"── (\S+):", capsys.readouterr().out) == ["rows.jsonl:1", "rows.jsonl:3"]
 
 
 def test_a_terminal_gets_colours_instead_of_brackets(tmp_path):

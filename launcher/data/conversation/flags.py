@@ -11,6 +11,7 @@ from launcher.data.conversation.values import BadRow, is_empty
 # As OpenAI, ms-swift, xtuner, LLaMA-Factory, Axolotl, torchtune and slime spell them.
 TRAIN_FLAGS = {"weight", "loss", "lossweight", "lossscale", "lossmask", "steplossmask"}
 TRAIN_FLAGS |= {"train", "training", "trainable", "trainon", "learn", "sampleweight", "ktotag"}
+TRAIN_FLAGS |= {"outputwithloss"}
 SKIP_FLAGS = {"masked", "ignore", "skip"}
 _OTHER_FLAG = re.compile(
     r"(\w*loss)?(mask|weight)(s|ed|ing)?|loss\w+|(do|no|is|should|compute|use)(train|loss)\w*|"
