@@ -1,8 +1,9 @@
 """How long `launch check` takes, against importing transformers' Trainer, and in how much memory.
 
-python -m benchmarks.preflight [--tokenizer FOLDER] [--repeats N]
+python -m benchmarks.preflight [--tokenizer FOLDER] [--repeats N] [MODEL ...]
 
-FOLDER is the March 2023 LLaMA-7B conversion; its weights are not needed.
+FOLDER is the March 2023 LLaMA-7B conversion; its weights are not needed. Each MODEL is one more
+folder to check.
 """
 
 import argparse
@@ -64,14 +65,14 @@ def make_folder(tokenizer: Path, folder: Path, dimensions: dict) -> int:
     return size
 
 
-def measure(arguments: list[str], status: int) -> tuple[float, float]:
+def measure(arguments: list[str]) -> tuple[float, float]:
     """Seconds, and peak memory in MB."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
     _, result, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(result)
-    if process.returncode != status:
-        sys.exit(f"{' '.join(arguments)} exited with {process.returncode}, not {status}")
+    if process.returncode not in (0, 1):  # healthy or repairable
+        sys.exit(f"{' '.join(arguments)} exited with {process.returncode}")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
@@ -79,22 +80,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", type=Path, default=DEFAULT_TOKENIZER)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("models", nargs="*", type=Path, metavar="MODEL")
     options = parser.parse_args()
     if not (options.tokenizer / "config.json").exists():
         parser.error(f"{options.tokenizer} has no config.json; name a LLaMA folder in --tokenizer")
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {"from transformers import Trainer": (["-c", "from transformers import Trainer"], 0)}
+        jobs = {"from transformers import Trainer": ["-c", "from transformers import Trainer"]}
+        check = ["-m", "launcher", "check", "--json"]
         for name, dimensions in (("tiny", TINY), ("full", {})):
             size = make_folder(options.tokenizer, folder := Path(scratch, name), dimensions)
-            command = ["-m", "launcher", "check", str(folder), "--json"]
-            jobs[f"launch check, {size / 1e6:,.0f} MB of weights"] = (command, 1)
+            jobs[f"launch check, {size / 1e6:,.0f} MB of weights"] = [*check, str(folder)]
+        jobs |= {f"launch check, {path.name}": [*check, str(path)] for path in options.models}
         # Taken in turns, after a round that warms the file cache.
-        rounds = [[measure(*job) for job in jobs.values()] for _ in range(options.repeats + 1)][1:]
+        rounds = [[measure(job) for job in jobs.values()] for _ in range(options.repeats + 1)][1:]
     seconds = [statistics.median(run[0] for run in runs) for runs in zip(*rounds, strict=True)]
     memory = [max(run[1] for run in runs) for runs in zip(*rounds, strict=True)]
     print("| Command | Median seconds | Share of the import | Peak MB |\n|---|---|---|---|")
     for name, taken, peak in zip(jobs, seconds, memory, strict=True):
         print(f"| {name} | {taken:.2f} | {taken / seconds[0]:.2f} | {peak:.0f} |")
+    print(f"\nAt LLaMA-7B's size, launch check takes {seconds[2] / seconds[0]:.2f} of the import.")
 
 
 if __name__ == "__main__":

@@ -61,9 +61,9 @@ def repair(
 
 
 def _report(diagnosis: "Diagnosis", as_json: bool) -> None:
-    from launcher.preflight import show
-
     if as_json:
         typer.echo(json.dumps(diagnosis.to_json(), indent=2))
     else:
+        from launcher.preflight import show
+
         show(diagnosis)

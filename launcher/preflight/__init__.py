@@ -1,4 +1,6 @@
-"""Checks on a model folder, each with its repair, and the proof that follows."""
+"""Checks on a model folder, each with its repair, and a read-back with stock transformers."""
+
+__lazy_modules__ = ["launcher.preflight.display", "launcher.preflight.write"]  # for a quick start
 
 from launcher.preflight.checks.tokenizer import tokenizer_files
 from launcher.preflight.diagnosis import Diagnosis, inspect, inspect_tokenizer

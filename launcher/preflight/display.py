@@ -10,7 +10,7 @@ VERDICTS = {"healthy": "healthy", "repair": "repairable", "refuse": "refused"}
 
 
 def _printable(text: str) -> str:
-    """A model folder is someone else's text, and must not steer the terminal."""
+    """Escape control characters and line breaks, which a model's files can put in a message."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

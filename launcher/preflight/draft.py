@@ -42,8 +42,11 @@ class Draft:
         self.ids = vocabulary(self.spec)
         self.added = {token["content"]: token for token in self.spec["added_tokens"]}
         self.end = max(self.ids.values()) + 1
+        self._stored: Json | None = None
         self._built: tuple[Json, tokenizers.Tokenizer] | None = None
-        self._stored = self._signature() if self.vocabulary.origin == TOKENIZER_JSON else None
+        if self.vocabulary.backend:  # there is a sound tokenizer.json
+            self._stored = self._signature()
+            self._built = self._stored, self.vocabulary.backend
 
     def _signature(self) -> Json:
         """The spec with its vocabulary reduced to a length: a cheap way to notice edits."""
@@ -88,7 +91,7 @@ class Draft:
         return self.added[text]
 
     def close_gaps(self, file: str) -> list[int]:
-        """Fill unused ids with placeholders, since the loader numbers added tokens by counting."""
+        """Fill unused ids with placeholders, because added tokens are renumbered on load."""
         model = self.spec["model"]["vocab"]
         if self.end - len(self.ids) > WIDEST_GAP:
             message = f"It declares the id {self.end - 1:,}, far past the other tokens. Correct it."
@@ -119,7 +122,7 @@ class Draft:
             if MERGES not in files:
                 files[MERGES] = merges_file(merges_of(self.spec))
 
-        # Readers of tokenizer.model and vocab.json learn of added tokens from these files alone.
+        # Tools that read tokenizer.model or vocab.json find the added tokens only here.
         pieces = self.vocabulary.pieces
         own = len(pieces.pieces if pieces else self.spec["model"]["vocab"])
         beyond = {text: token["id"] for text, token in self.added.items() if token["id"] >= own}

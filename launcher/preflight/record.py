@@ -1,4 +1,4 @@
-"""What a repaired folder remembers: the rows to train, its own files, and those of its source."""
+"""repair_record.json: the embedding rows to train, and checksums of the folder and its source."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field

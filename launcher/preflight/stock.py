@@ -12,7 +12,7 @@ from typing import Any
 
 from launcher.model.config import quietly, registered_tokenizer
 from launcher.model.reading import Json
-from launcher.tokenizer.spec import is_byte_level, library_errors
+from launcher.tokenizer.spec import is_byte_level, library_errors, steps
 
 GENERIC = "PreTrainedTokenizerFast"
 AS_STORED = ("TokenizersBackend", "PythonBackend", "PreTrainedTokenizer", "MistralCommonBackend")
@@ -63,15 +63,33 @@ def _flags(settings: Json) -> Json:
     return {key: value for key, value in settings.items() if isinstance(value, bool)}
 
 
-def byte_level_rules(name: str, settings: Json) -> Json | None:
-    """The normalizer and pre-tokenizer that a class gives a vocab.json, if it is byte-level."""
+def _empty_spec(name: str, settings: Json) -> Json | None:
+    """The tokenizer.json of a class without a vocabulary, which shows the class's own rules."""
     try:
         with quietly():
-            spec = json.loads(find_class(name)(**_flags(settings)).backend_tokenizer.to_str())
+            return json.loads(find_class(name)(**_flags(settings)).backend_tokenizer.to_str())
     except Exception:  # noqa: BLE001  It is unknown, or cannot be built without its files.
         return None
-    rules = {part: spec[part] for part in ("normalizer", "pre_tokenizer")}
-    return rules if is_byte_level(spec) else None
+
+
+def byte_level_rules(name: str, settings: Json) -> Json | None:
+    """The normalizer and pre-tokenizer that a class gives a vocab.json, if it is byte-level."""
+    spec = _empty_spec(name, settings)
+    if spec is None or not is_byte_level(spec):
+        return None
+    return {part: spec[part] for part in ("normalizer", "pre_tokenizer")}
+
+
+def keeps_rules(name: str, spec: Json, settings: Json) -> bool:
+    """Whether a class has just the rules of `spec`. This is far quicker than `class_ids`."""
+
+    def rules(spec: Json) -> object:
+        parts = steps(spec.get("normalizer")) + steps(spec.get("pre_tokenizer"))
+        options = {k: v for k, v in spec["model"].items() if v and k not in ("vocab", "merges")}
+        return options, [part | {"trim_offsets": None} for part in parts]
+
+    own = _empty_spec(name, settings)
+    return own is not None and rules(own) == rules(spec)
 
 
 def class_ids(

@@ -1,4 +1,4 @@
-"""Writing the sound folder, whole or not at all, and never through a link into the source."""
+"""Writing the repaired folder, atomically. The source is never written to."""
 
 import errno
 import fcntl
@@ -14,10 +14,10 @@ from launcher.files import json_bytes, whole_folder
 from launcher.hub import is_cached_blob
 from launcher.model import adapter as adapters
 from launcher.model.companions import read_companions
-from launcher.model.headers import ENTRIES
+from launcher.model.headers import ENTRIES, TensorInfo
 from launcher.model.pickled import is_legacy
 from launcher.model.reading import parse_json
-from launcher.model.writer import write_file, write_shards
+from launcher.model.writer import RawTensor, write_file, write_shards
 from launcher.preflight.checks.embedding import EmbeddingPlan
 from launcher.preflight.checks.tokenizer import compare_with_sentencepiece
 from launcher.preflight.diagnosis import Diagnosis, Repair
@@ -83,25 +83,25 @@ def _write_weights(repair: Repair, rows: EmbeddingPlan, folder: Path, link: bool
     """Only the files whose rows change are written anew, unless they are pickles."""
     tensors, paths = repair.tensors, _weight_files(repair)
     edited = {n: with_values(tensors[n], values) for n, values in rows.edits(repair.draft).items()}
+    result: dict[str, TensorInfo | RawTensor] = {**tensors, **edited}
     if any(map(is_legacy, paths)) or (edited and paths[0].suffix == ".bin"):
         stem = "adapter_model" if repair.entry in adapters.ENTRIES else "model"
-        return write_shards({**tensors, **edited}.items(), folder, stem)
+        write_shards(result.items(), folder, stem)
+        return
     for path in paths:
         held = [name for name, tensor in tensors.items() if tensor.file == path]
         if edited.keys() & held:
-            write_file(folder / path.name, {name: edited.get(name, tensors[name]) for name in held})
+            write_file(folder / path.name, {name: result[name] for name in held})
         else:
             _copy(path.resolve(), folder / path.name, link)
     if repair.entry.endswith(".json"):
         content = (repair.folder / repair.entry).read_bytes()
         index = parse_json(content)
-        if rows.count > rows.stored or not isinstance(index.get("metadata"), dict):
-            size = sum(tensor.nbytes for tensor in {**tensors, **edited}.values())
-            content = json_bytes(
-                index | {"metadata": {"total_size": size}}
-            )  # transformers needs it
+        has_metadata = isinstance(index.get("metadata"), dict)  # transformers needs it
+        if rows.count > rows.stored or not has_metadata:
+            size = sum(tensor.nbytes for tensor in result.values())
+            content = json_bytes(index | {"metadata": {"total_size": size}})
         (folder / repair.entry).write_bytes(content)
-    return None
 
 
 def _weight_files(repair: Repair) -> list[Path]:
@@ -118,11 +118,12 @@ def _copy(source: Path, target: Path, link: bool) -> None:
         target.unlink(missing_ok=True)
         if link or is_cached_blob(source):
             with suppress(OSError):  # on another file system, for one
-                return target.hardlink_to(source)
+                target.hardlink_to(source)
+                return
         shutil.copyfile(source, target)
     if source.stat().st_mtime_ns != before.st_mtime_ns:
         raise LaunchError(f"{source}: changed while it was being copied. Run this again.")
-    return os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _write_record(repair: Repair, rows: EmbeddingPlan, folder: Path) -> None:

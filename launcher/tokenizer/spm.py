@@ -131,23 +131,23 @@ class SentencePieceModel:
         table = self.proto.normalizer_spec.precompiled_charsmap
         with library_errors():
             normalize = normalizers.Precompiled(table).normalize_str
-            # SentencePiece spares user-defined symbols, so they pass the map in disguise.
-            spared = [text for text in self.user_defined if normalize(text) != text]
+            # SentencePiece does not normalize user-defined symbols, so swap them out meanwhile.
+            exempt = [text for text in self.user_defined if normalize(text) != text]
             carriage_return = normalize("\r")
-        disguises = {
+        stand_ins = {
             text: chr(PRIVATE_USE + place)
-            for place, text in enumerate(sorted(spared, key=len, reverse=True))
+            for place, text in enumerate(sorted(exempt, key=len, reverse=True))
         }
         return [
-            *(_replace("String", text, disguise) for text, disguise in disguises.items()),
+            *(_replace("String", text, stand_in) for text, stand_in in stand_ins.items()),
             # The tokenizers library would map CR LF as one character, and lose the LF.
             _replace("String", "\r", carriage_return),
             {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()},
-            *(_replace("String", disguise, text) for text, disguise in disguises.items()),
+            *(_replace("String", stand_in, text) for text, stand_in in stand_ins.items()),
         ]
 
     def probes(self) -> list[str]:
-        """Texts made of this model's own pieces, in which merges compete as they do in use."""
+        """Random runs of this model's own pieces, which exercise the order of its merges."""
         rng, texts = random.Random(0), list(self.ordinary) or [""]
         return ["".join(rng.choices(texts, k=20)).replace(SPACE, " ") for _ in range(100)]
 

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from launcher.model.traits import FAMILIES as TRAITS
 from launcher.preflight import inspect, rows_to_train
 from launcher.recipe.schema import TokenizerSettings
 from tests.families import CHATML, FAMILIES, PIECES, VOCAB_SIZE, family_model, stock_model
+from tests.model.folders import bitsandbytes_model, fp8_model, mxfp4_model
 from tests.preflight import folders
 from tests.preflight.helpers import codes, edit_json, refusal, repaired, written
 
@@ -98,6 +100,39 @@ def test_a_template_that_only_the_processor_has_is_trained_with(source):
     (source / "chat_template.jinja").unlink()
     tokenizer = inspect(source, TokenizerSettings()).tokenizer
     assert tokenizer.chat_template == CHATML + " "
+
+
+@pytest.mark.parametrize(
+    ("make", "scales"),
+    [
+        (partial(fp8_model, family="qwen3_moe"), "_scale_inv"),
+        (partial(fp8_model, family="ministral3", scaling="tensor"), "_scale_inv"),
+        (mxfp4_model, "_scales"),
+        (partial(bitsandbytes_model, family="qwen3"), ".absmax"),
+    ],
+)
+def test_a_quantized_model_passes_whole_and_can_grow(make, scales, tmp_path):
+    source, _ = make(tmp_path / "source")
+    assert {f.code for f in inspect(source, must_train=True).findings} <= {"not-portable"}
+    settings = TokenizerSettings(add_tokens=[f"<new{number}>" for number in range(80)])
+    out = repaired(source, tmp_path / "out", settings)
+    assert inspect(out).findings == () and rows_to_train(out)[-1] >= VOCAB_SIZE
+    tensors = load_file(source / "model.safetensors")
+    scale = next(name for name in tensors if name.endswith(scales))
+    for lost in (scale, scale.removesuffix(scales)):
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(lost)}
+        save_file(kept, source / "model.safetensors")
+        assert refusal(source).code == "weights-mismatch"
+
+
+@pytest.mark.parametrize("family", ["gemma3"])
+def test_a_tied_head_may_be_stored_too(source):
+    tensors = load_file(source / "model.safetensors")
+    head = {
+        "language_model.lm_head.weight": tensors["language_model.model.embed_tokens.weight"] + 0
+    }
+    save_file(tensors | head, source / "model.safetensors")
+    assert codes(inspect(source)) == {"not-portable"}
 
 
 @pytest.mark.parametrize("kind", LISTED)

@@ -20,7 +20,7 @@ INSPECT = """
 import json, sys
 from launcher.preflight import inspect
 found = {
-    model: inspect(model, download_weights="small" not in model, avoid_torch=True).to_json()
+    model: inspect(model, download_weights="small" not in model, must_train=True, avoid_torch=True).to_json()
     for model in sys.argv[1:]
 }
 print(json.dumps(found))
@@ -84,7 +84,10 @@ def hub(tmp_path):
     sharded.files |= {"pytorch_model.bin": b"other format", "onnx/config.json": {}}
     adapter = cases.adapter_without_new_rows().folder
     adapter.files["adapter_config.json"]["base_model_name_or_path"] = "team/gated"
+    gptq = folders.chat_folder()
+    gptq.files["config.json"]["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     made = {
+        "gptq": gptq,
         "sound": sharded,
         "small": sharded,
         "gated": sharded,
@@ -116,12 +119,13 @@ def ask(hub, tmp_path, *models, **variables):
 
 
 def test_one_weight_format_is_fetched_and_only_after_the_small_files_pass(hub, tmp_path):
-    found = ask(hub, tmp_path, "team/sound", "team/stub", "team/small", "team/adapter")
+    found = ask(hub, tmp_path, "team/sound", "team/stub", "team/small", "team/adapter", "team/gptq")
     assert [result["verdict"] for result in found.values()] == [
         "healthy",
         "refuse",
         "healthy",
         "healthy",
+        "refuse",
     ]
     weights = {path for path in hub.requests if path.endswith((".safetensors", ".bin"))}
     shards = {f"/team/sound/resolve/{COMMIT}/model-0000{n}-of-00002.safetensors" for n in (1, 2)}

@@ -1,4 +1,4 @@
-"""A PEFT adapter's folder: checking that the rows of its tokens exist somewhere."""
+"""A PEFT adapter: each of its tokens has an embedding row, in the adapter or in its base."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -31,7 +31,7 @@ def check_added_tokens(draft: Draft) -> None:
 
 
 def _check_stored(draft: Draft) -> None:
-    """The loader ignores the id beside an added token if the model knows its text."""
+    """The tokenizers library ignores an added token's id if its text is in the vocabulary."""
     model = model_vocabulary(draft.spec)
     taken = set(model.values())
     draft.spec["added_tokens"] = list(draft.added.values())
@@ -65,7 +65,7 @@ def _declarations(draft: Draft) -> list[tuple[str, int, str, Json]]:
 
 
 def _rename(draft: Draft, old: str, new: str) -> bool:
-    """Publishers give SentencePiece's placeholder pieces their real names in the settings."""
+    """Rename a SentencePiece placeholder, such as <unused0>, as the settings ask."""
     pieces = draft.vocabulary.pieces
     if not pieces or draft.vocabulary.origin != MODEL or old in pieces.named_tokens.values():
         return False
@@ -92,7 +92,7 @@ def _declare(draft: Draft, file: str, id_: int, text: str, flags: Json) -> None:
     matching = {flag: flags[flag] is True for flag in MATCHING_FLAGS if flag in flags}
     if text not in draft.added:
         if pieces and text in pieces.user_defined and not flags.get("special"):
-            return  # already whole, and as an added token it would draw a dummy prefix
+            return  # it is one id already, and an added token would be followed by a dummy prefix
         token = draft.add(text, id_, special=flags.get("special") is True)
         token.update(matching | ({"normalized": False} if converted else {}))
         return

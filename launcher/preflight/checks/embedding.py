@@ -1,4 +1,4 @@
-"""Tokens against embedding rows: that each has one, and that the needed ones can be learned."""
+"""The embedding: every token has a row, and training can learn the rows that it needs."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +15,11 @@ from launcher.preflight.findings import Check, Findings, Refused
 from launcher.preflight.record import Record
 from launcher.preflight.tables import EMBEDDING, HEAD, PER_LAYER, find_table, is_readable, read_rows
 
-MOST_ROWLESS = 16  # ordinary tokens; more than this is another model's tokenizer
+MOST_WITHOUT_ROWS = 16  # with more ordinary tokens than this, it is another model's tokenizer
 SAMPLE = 512
-BLANK = 1e-3  # of a typical row's length
-COPIED = 0.05  # likewise; SmolLM2's markers lie 0.02 apart before tuning, and 0.13 after
-NOISE = 0.1  # of the spread of trained rows
+BLANK = 1e-3  # of the median row's norm
+COPIED = 0.05  # likewise; SmolLM2's chat markers are 0.02 apart untrained, and 0.13 trained
+NOISE = 0.1  # of the standard deviation of trained rows
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,28 @@ class Table:
     @cached_property
     def sample(self) -> np.ndarray:
         rows = read_rows(self.tensor, self.sample_rows)
-        return rows[_lengths(rows) > 0]
+        return rows[_norms(rows) > 0]
 
     @cached_property
     def typical(self) -> float:
-        return float(np.median(_lengths(self.sample))) if len(self.sample) else 0.0
+        return float(np.median(_norms(self.sample))) if len(self.sample) else 0.0
 
     def blank(self, rows: list[int]) -> set[int]:
         found: set[int] = set()
         for start in range(0, len(rows), SAMPLE):
             chunk = rows[start : start + SAMPLE]
-            lengths = _lengths(read_rows(self.tensor, chunk))
-            found.update(np.array(chunk)[lengths < BLANK * self.typical].tolist())
+            norms = _norms(read_rows(self.tensor, chunk))
+            found.update(np.array(chunk)[norms < BLANK * self.typical].tolist())
         return found
 
     def copied(self, rows: list[int], others: list[int]) -> set[int]:
-        """Resizing gives new rows one value, and unused rows of a head drift together."""
+        """The `rows` that nearly equal one of `others`, as untrained rows do after resizing."""
         values = read_rows(self.tensor, others)
         near = COPIED * self.typical
         return {
             row
             for row, own in zip(rows, read_rows(self.tensor, rows), strict=True)
-            if (_lengths(values, own)[np.array(others) != row] < near).any()
+            if (_norms(values, own)[np.array(others) != row] < near).any()
         }
 
     def initial(self, row: int, like: int | None) -> np.ndarray:
@@ -66,7 +66,7 @@ class Table:
         return centre + NOISE * spread * np.random.default_rng(row).standard_normal(width)
 
 
-def _lengths(rows: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
+def _norms(rows: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
     with np.errstate(all="ignore"):
         return np.nan_to_num(np.linalg.norm(rows - origin, axis=1), nan=0, posinf=0)
 
@@ -81,7 +81,7 @@ class EmbeddingPlan:
     to_train: frozenset[int]
 
     def needing(self, ids: Collection[int], draft: Draft) -> "EmbeddingPlan":
-        """The plan under which the model can learn `ids` too."""
+        """This plan, extended to initialise and train those of `ids` that are untrained."""
         unseen = sorted(id_ for id_ in set(ids) - self.untrained if id_ < self.stored)
         matrices = {name: t for name, t in self.tables.items() if len(t.tensor.shape) == 2}
         blank = {name: table.blank(unseen) for name, table in matrices.items()}
@@ -121,7 +121,7 @@ class EmbeddingPlan:
         }
 
     def edits(self, draft: Draft) -> dict[str, dict[int, np.ndarray]]:
-        """The new rows. An end of turn starts as EOS, which the model already knows when to say."""
+        """The new rows' values. An end-of-turn token starts near EOS, which has the same job."""
         eos = draft.id_of("eos_token")
         like = dict.fromkeys(draft.turn_end_ids, None if eos in self.untrained else eos)
         return {
@@ -132,11 +132,11 @@ class EmbeddingPlan:
 
 
 def check_same_model(draft: Draft, rows: int, where: str) -> None:
-    """A few tokens without rows were added later. Many mean that the files are mixed up."""
-    rowless = [text for text, id_ in draft.ids.items() if id_ >= rows and text not in draft.added]
-    if len(rowless) > MOST_ROWLESS:
+    """Refuse a tokenizer with so many more tokens than `rows` that it is another model's."""
+    beyond = [text for text, id_ in draft.ids.items() if id_ >= rows and text not in draft.added]
+    if len(beyond) > MOST_WITHOUT_ROWS:
         message = (
-            f"{len(rowless):,} of its ordinary tokens lie past the {rows:,} rows of {where}, so it "
+            f"{len(beyond):,} of its ordinary tokens lie past the {rows:,} rows of {where}, so it "
             "belongs to another model. Use this model's own tokenizer."
         )
         raise Refused(Check.FOREIGN_VOCABULARY, draft.vocabulary.origin, message)
@@ -188,7 +188,7 @@ def check_rows(
             stored, count, {}, {}, untrained, to_train | (fresh & draft.needed_ids)
         )
 
-    # The sample must not depend on what is added, or `launch repair` would change a later run.
+    # Sample only ordinary tokens, so that a run gets the same rows after `launch repair`.
     ordinary = min(stored, len(draft.spec["model"]["vocab"]))
     skipped = untrained | {token["id"] for token in draft.added.values()}
     spaced = np.linspace(0, ordinary - 1, min(SAMPLE, ordinary)).astype(int).tolist()

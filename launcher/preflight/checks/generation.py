@@ -64,7 +64,7 @@ def _check_ids(values: Json, file: str, draft: Draft, rows: int) -> None:
     stops = _as_list(values.get("eos_token_id"))
     added = {token["id"] for token in draft.added.values()}
     never = {bos, unk} - {eos, *draft.turn_end_ids}
-    if len(stops) > 1 and eos in stops:  # a list that has EOS was written with care
+    if len(stops) > 1 and eos in stops:  # a list with EOS in it may name ordinary tokens too
         never, added = never - {unk}, set(range(rows))
     sound = [id_ for id_ in stops if in_range(id_) and id_ in added - never]
     if sound != stops:
@@ -76,7 +76,7 @@ def _check_ids(values: Json, file: str, draft: Draft, rows: int) -> None:
     if old is not None and not in_range(old):
         change(Check.PAD_TOKEN, "pad_token_id", "is not the id of a token", pad)
     elif old is not None and file == CONFIG and old != pad:
-        # The model freezes this row. Generation merely pads with it, which is harmless.
+        # config.json's id becomes the embedding's padding_idx, whose row gets no gradient.
         ordinary = old < draft.end and not any(t["id"] == old for t in draft.added.values())
         if ordinary or old in (eos, *draft.turn_end_ids):
             change(Check.PAD_TOKEN, "pad_token_id", "is a token that the model must learn", pad)

@@ -1,4 +1,4 @@
-"""The named tokens: which they are, that they stay whole, and which of them wrap a text."""
+"""Special tokens: which they are, that each encodes as one id, and which are added to a text."""
 
 import re
 
@@ -81,17 +81,17 @@ def _native_names(draft: Draft) -> dict[str, str]:
 
 
 def _is_misplaced(draft: Draft, role: str, text: str) -> bool:
-    """Whether the vocabulary has `text` in another role, and a token of its own for this one."""
+    """Whether `text` is known to have another role, such as </s> declared as BOS."""
     native = _native_names(draft)
     if not draft.vocabulary.pieces and text == "</s>":
-        return False  # OPT starts with it
+        return False  # OPT really uses it as BOS
     return native.get(role, text) != text and text in native.values() and native[role] in draft.ids
 
 
 def _recover(
     draft: Draft, role: str, text: str | None, ids: list[int], mapped: str | None
 ) -> str | None:
-    """The token for a role, from the best evidence that is left."""
+    """Find a role's token in the vocabulary, special_tokens_map.json or config.json."""
     by_id = [draft.text_of(id_) for id_ in ids]
     special_by_id = [found for found in by_id if found in draft.added]
     for candidate in (_native_names(draft).get(role), mapped, *special_by_id, *USUAL[role]):
@@ -127,7 +127,7 @@ def _check_extra_tokens(draft: Draft, mapped: Json) -> None:
 
 
 def keep_whole(draft: Draft, texts: list[str]) -> None:
-    """An added token that is matched after normalizing, or as a word, splits next to other text."""
+    """Clear `normalized` and `single_word` where they split a token that follows a word."""
     backend = draft.backend
     for text in texts:
         token = draft.added[text]
@@ -139,7 +139,7 @@ def keep_whole(draft: Draft, texts: list[str]) -> None:
             draft.findings.repair(Check.MARKER_SPLIT, TOKENIZER_JSON, message, flags, cleared)
 
 
-def check_wrapping(draft: Draft) -> None:
+def check_bos_and_eos(draft: Draft) -> None:
     """Plain encoding starts with one BOS if the model uses one, and does not end with EOS."""
     settings, stored = draft.settings, draft.vocabulary.origin == TOKENIZER_JSON
     bos, eos = settings.get("bos_token"), settings.get("eos_token")
@@ -160,8 +160,8 @@ def check_wrapping(draft: Draft) -> None:
     if not isinstance(wanted, bool):
         # These formats do not say, and the Llama and Mistral models that use them expect BOS.
         vocabulary = draft.vocabulary
-        by_custom = bool(vocabulary.pieces) or vocabulary.origin == TEKKEN or bos == LLAMA3_BOS
-        wanted = bos in before or (by_custom and not stored)
+        by_convention = bool(vocabulary.pieces) or vocabulary.origin == TEKKEN or bos == LLAMA3_BOS
+        wanted = bos in before or (by_convention and not stored)
     first = [bos] if bos and wanted else []
     new_before = first + [text for text in before if text != bos and text in draft.ids]
     new_after = [text for text in after if text != eos and text in draft.ids]

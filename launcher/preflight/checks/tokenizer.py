@@ -1,4 +1,4 @@
-"""The checks of a tokenizer in their order, and the few that need no file of their own."""
+"""The checks of a tokenizer in their order."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +10,9 @@ from launcher.preflight import stock
 from launcher.preflight.checks.added_tokens import check_added_tokens
 from launcher.preflight.checks.chat_template import check_own_template, choose_template
 from launcher.preflight.checks.special_tokens import (
+    check_bos_and_eos,
     check_named_tokens,
     check_pad_token,
-    check_wrapping,
     keep_whole,
 )
 from launcher.preflight.checks.tokenizer_class import check_class, pin_class
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def tokenizer_files(path: str | None, model: FolderFiles | None = None) -> FolderFiles:
-    """The tokenizer's files: the model's own, another folder's, or one file under our name."""
+    """The tokenizer's files: the model's own, another folder's, or one vocabulary file."""
     model = model or FolderFiles({})
     if path and (file := Path(path).expanduser()).is_file():
         beside = model if SETTINGS in model else FolderFiles.of(file.parent)
@@ -87,7 +87,7 @@ def check_tokenizer(
     check_class(draft, declared, config)
     check_named_tokens(draft, stock.class_used(meant, config, draft.spec), config)
     keep_whole(draft, [text for text, token in draft.added.items() if token["special"]])
-    check_wrapping(draft)
+    check_bos_and_eos(draft)
     pin_class(draft, meant)
     if pieces := draft.vocabulary.pieces:
         compare_with_sentencepiece(draft, [*PROBES, *pieces.probes()], "the probe texts")

@@ -50,6 +50,8 @@ def check_class(draft: Draft, declared: str | None, config: Json) -> None:
 
 def _drift(draft: Draft, name: str) -> float:
     """The share of tokens to which the class gives other ids than tokenizer.json does."""
+    if stock.keeps_rules(name, draft.spec, draft.settings):
+        return 0.0
     specials = [text for text, token in draft.added.items() if token["special"]]
     texts = [*PROBES, *(f"before{text}after {text} more" for text in specials[:2])]
     found = stock.class_ids(name, draft.source.read(TOKENIZER_JSON), draft.settings, texts)

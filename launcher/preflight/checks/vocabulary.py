@@ -1,4 +1,4 @@
-"""Reading a folder's vocabulary files, holding them to one another, and choosing the truth."""
+"""Reading a folder's vocabulary files, checking that they agree, and choosing the one to use."""
 
 import json
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import TYPE_CHECKING, TypeVar
+
+import tokenizers
 
 from launcher.model.reading import FETCH_AGAIN, Damaged, Json, is_id, parse_json
 from launcher.preflight.findings import Check, Findings, Refused
@@ -19,13 +21,8 @@ from launcher.tokenizer.spec import build, is_byte_level, model_vocabulary
 if TYPE_CHECKING:
     from launcher.tokenizer.spm import SentencePieceModel
 
-TOKENIZER_JSON, MODEL, VOCAB, MERGES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-)
-TEKKEN = "tekken.json"
+TOKENIZER_JSON, MODEL, TEKKEN = "tokenizer.json", "tokenizer.model", "tekken.json"
+VOCAB, MERGES = "vocab.json", "merges.txt"
 FILES = (TOKENIZER_JSON, MODEL, VOCAB, MERGES, TEKKEN)
 LARGEST_ID = 2**22
 ELSEWHERE = "Or name a sound tokenizer in the recipe's `tokenizer.path`."
@@ -38,6 +35,7 @@ class Vocabulary:
     origin: str  # the file that the ids come from
     sound: tuple[str, ...]  # the source's files that may be kept
     pieces: "SentencePieceModel | None"
+    backend: tokenizers.Tokenizer | None  # `spec` as it was read, if that has been built
 
 
 def read_vocabulary(
@@ -54,7 +52,8 @@ def read_vocabulary(
             damage[name] = f"It cannot be read: {str(error).rstrip('.')}."
         return None
 
-    spec, model = read(TOKENIZER_JSON, _parse_spec), read(MODEL, _parse_model)
+    spec, backend = read(TOKENIZER_JSON, _parse_spec) or (None, None)
+    model = read(MODEL, _parse_model)
     vocab, merges = read(VOCAB, _parse_vocab), read(MERGES, byte_level.parse_merges)
     origin = TOKENIZER_JSON
     if spec:
@@ -85,15 +84,17 @@ def read_vocabulary(
         outcome = f"rebuilt from {origin}" if rebuilt else "left out"
         found.repair(Check.DAMAGED_VOCABULARY, name, reason, "damaged", outcome)
     sound = tuple(name for name in FILES if name in source and name not in damage)
-    return Vocabulary(spec, origin, sound, None if isinstance(model, RankFile) else model)
+    return Vocabulary(spec, origin, sound, None if isinstance(model, RankFile) else model, backend)
 
 
-def _parse_spec(content: bytes) -> Json:
-    return _validated(parse_json(content))
+def _parse_spec(content: bytes) -> tuple[Json, tokenizers.Tokenizer]:
+    spec = parse_json(content)
+    return spec, _build_checked(spec)
 
 
 def _parse_tekken(content: bytes) -> Json:
-    return _validated(tekken_spec(parse_json(content)))
+    _build_checked(spec := tekken_spec(parse_json(content)))
+    return spec
 
 
 def _convert(model: "SentencePieceModel | RankFile", source: FolderFiles) -> Json:
@@ -101,7 +102,8 @@ def _convert(model: "SentencePieceModel | RankFile", source: FolderFiles) -> Jso
         return model.spec()
     code = [source.read(name) for name in source.paths if fnmatch(name, "tokeniz*.py")]
     if spec := model.spec(code):
-        return _validated(spec)
+        _build_checked(spec)
+        return spec
     message = (
         "A tiktoken file does not store how text is split before merging, and a wrong rule gives "
         "wrong ids. Put the model's tokenization_*.py beside it: its one `pat_str` is read, and "
@@ -110,9 +112,9 @@ def _convert(model: "SentencePieceModel | RankFile", source: FolderFiles) -> Jso
     raise Refused(Check.MISSING_VOCABULARY, source.paths[MODEL].name, message)
 
 
-def _validated(spec: Json) -> Json:
+def _build_checked(spec: Json) -> tokenizers.Tokenizer:
     backend = build(spec)
-    if backend.get_vocab_size() == 0 or not isinstance(spec["model"], dict):
+    if backend.get_vocab_size(with_added_tokens=False) == 0 or not isinstance(spec["model"], dict):
         raise Damaged("Its vocabulary is empty.")
     spec.setdefault("added_tokens", [])
     if not all(isinstance(token, dict) and token["content"] for token in spec["added_tokens"]):
@@ -120,7 +122,7 @@ def _validated(spec: Json) -> Json:
     _check_ids(model_vocabulary(spec))
     backend.no_padding()
     encode_all(backend, PROBES)
-    return spec
+    return backend
 
 
 def _parse_model(content: bytes) -> "SentencePieceModel | RankFile":
@@ -181,7 +183,8 @@ def _salvage_rules(source: FolderFiles, spec: Json) -> bool:
     head = source.contents.get(TOKENIZER_JSON, b"").partition(b'"model":')[0]
     with suppress(Damaged, ValueError):
         rules = parse_json(head + b'"model": null}') | {"model": spec["model"]}
-        spec.update(_validated(spec | rules))
+        _build_checked(salvaged := spec | rules)
+        spec.update(salvaged)
         return True
     return False
 
