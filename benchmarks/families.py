@@ -10,6 +10,8 @@ import argparse
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
 from launcher.errors import LaunchError
+from launcher.model.shape import model_shape
 from launcher.model.skeleton import auto_class, meta_model
 from tests.families import ID, VOCAB_SIZE, family_tokenizer, stock_model
 from tests.model.helpers import assert_matches_stock, recipe_for
@@ -27,7 +30,7 @@ from tests.train.harness import planned, train_here
 SIZES = {
     64: "hidden_size d_model n_embd n_embed embed_dim dim emb_dim embedding_size embedding_dim "
         "word_embed_proj_dim out_hidden_size lru_width attention_hidden_size projection_dim "
-        "output_dim hidden_dim",
+        "output_dim hidden_dim text_hidden_size",
     96: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim "
         "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -41,11 +44,22 @@ SIZES = {
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads "
        "decoder_attention_heads encoder_attention_heads attention_heads linear_num_key_heads "
        "linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
-       "decoder_layers",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group n_groups first_k_dense_replace depth encoder_layers",
+       "decoder_layers encoder_layers",
+    2: "n_shared_experts num_experts_per_tok moe_topk moe_k top_k_experts",
+    1: "n_group topk_group n_groups first_k_dense_replace depth",
     0: "num_kv_shared_layers",
-    VOCAB_SIZE: "vocab_size vocab_size_per_layer_input",
+    VOCAB_SIZE: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+}
+NEEDED = ("head_dim", "num_experts", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+SPECIAL = {
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba2": {"num_heads": 8},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 16},
 }
 # fmt: on
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
@@ -55,31 +69,70 @@ LARGEST = 2e7  # parameters
 def shrunk(settings: dict) -> dict:
     layers, result = settings.get("num_hidden_layers"), {}
     for key, value in settings.items():
-        if key in SMALL and (type(value) is int or (value is None and "expert" in key)):
+        if key in SMALL and (type(value) is int or (value is None and key in NEEDED)):
             result[key] = SMALL[key]
-        elif key.endswith("_config") and isinstance(value, dict):
+        elif key.endswith("_config") and isinstance(value, dict) and key != "per_layer_config":
             result[key] = shrunk(value)
         elif key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             result[key] = ID["<pad>" if "pad" in key else "<|endoftext|>"]
         elif isinstance(value, list) and len(value) == layers:  # keep each kind of layer
             kinds = [each for at, each in enumerate(value) if each not in value[:at]]
             result[key] = (kinds * 4)[:4]
+        elif key in ("sliding_window", "attention_chunk_size") and value:
+            result[key] = 16  # shorter than the examples, so that it matters
+        elif key == "initializer_range":
+            result[key] = 0.1  # large enough for a wrong mask to show in the loss
         elif "drop" in key and isinstance(value, float):
             result[key] = 0.0
         elif key == "mrope_section":
             continue
-        elif key not in ("qk_head_dim", "per_layer_config"):
+        elif key not in ("qk_head_dim", "per_layer_config", "attention_layers"):
             result[key] = value
     return result
 
 
+def declared(config) -> dict:
+    """A config's settings, without those that its class works out from the others."""
+    derived = {field.name for field in fields(config) if field.default is None} - SMALL.keys()
+    settings = {key: value for key, value in config.to_dict().items() if key not in derived}
+    parts = {key: getattr(config, key, None) for key in config.sub_configs}
+    return settings | {key: declared(part) for key, part in parts.items() if part}
+
+
+def tiny_configs(model_type: str) -> Iterator[dict]:
+    """No one rule shrinks every family, so there are several to try."""
+    default = transformers.CONFIG_MAPPING[model_type]()
+    for read in (lambda config: config.to_dict(), declared):
+        for section in (None, [2, 3, 3], [2, 1, 1]):
+            settings = shrunk(read(default))
+            text = settings.get("text_config") or settings
+            text |= SPECIAL.get(model_type.removesuffix("_text"), {})
+            if "qk_rope_head_dim" in text and "head_dim" in text:
+                text["head_dim"] = text["qk_rope_head_dim"]
+            if section:
+                rope = text.get("rope_parameters") or {"rope_type": "default", "rope_theta": 1e4}
+                text["rope_parameters"] = rope | {"mrope_section": section}
+            yield settings
+
+
 def write_tiny(model_type: str, folder: Path) -> None:
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class.from_dict(shrunk(config_class().to_dict()))
+    errors = []
+    for settings in tiny_configs(model_type):
+        try:
+            return write_model(transformers.CONFIG_MAPPING[model_type].from_dict(settings), folder)
+        except Exception as error:  # noqa: BLE001
+            errors.append(error)
+    raise errors[0]
+
+
+def write_model(config, folder: Path) -> None:
     if (count := meta_model(config).num_parameters()) > LARGEST:
         raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, dtype=torch.float32)
+    for weight in model.parameters():  # zeros would keep gradients from some adapters
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.02)
     model.generation_config = transformers.GenerationConfig(eos_token_id=ID["<|im_end|>"])
     model.save_pretrained(folder)
     family_tokenizer().save_pretrained(folder)
@@ -96,18 +149,24 @@ def is_causal(folder: Path) -> bool:
 
 def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
     try:
+        model_shape(transformers.CONFIG_MAPPING[model_type]().to_dict())
+    except Exception as error:  # noqa: BLE001
+        if "decoder-only" in str(error):
+            return "refused", str(error)
+    try:
         write_tiny(model_type, folder / "model")
     except Exception as error:  # noqa: BLE001
         return "untested", repr(error)
     recipe = recipe_for(folder / "model", folder, method=method, train={"learning_rate": 1e-4})
     try:
         try:
-            planned(recipe)
+            expected = planned(recipe)[1].choices.path
         except LaunchError as error:
             return "refused", str(error)
         assert is_causal(folder / "model"), "it sees later tokens"
         plan = train_here(recipe)
         assert_matches_stock(recipe, tolerance=1e-3)
+        assert plan["path"] == expected, f"planned as {expected}, and trained as {plan['path']}"
         if method == "lora":
             adapter = load_file(recipe.output / "final/adapter_model.safetensors")
             assert sum(map(torch.numel, adapter.values())) == plan["trained_parameters"], "count"

@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["transformers"]
 
+import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 import transformers
 
 from launcher.errors import LaunchError
-from launcher.model import skeleton
+from launcher.model import skeleton, traits
 from launcher.model.published import (
     Format,
     format_of,
@@ -153,6 +154,28 @@ def _count(module: Any) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
+def _why_not_causal(model: Any, has_encoder: bool) -> str | None:
+    if has_encoder:
+        return "this is an encoder-decoder model, whose prompt goes to the encoder"
+    for name, each in inspect.signature(model.forward).parameters.items():
+        is_needed = each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        if is_needed and name != "input_ids":
+            return f"this model cannot run on text alone, since it needs `{name}`"
+    if model.get_output_embeddings() is None:
+        return "this model has no head that predicts tokens"
+    config = model.config.get_text_config()
+    modules = [module for layer in skeleton.layers_of(model) for module in layer.modules()]
+    if (
+        traits.traits_for(model).bidirectional
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or False in (getattr(config, "is_causal", True), getattr(config, "causal", True))
+        # Not the config's: GPT-NeoX has this setting too, and ignores it.
+        or any(getattr(module, "is_decoder", True) is False for module in modules)
+    ):
+        return "in this model a token sees those after it, so it cannot learn to predict them"
+    return None
+
+
 def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelShape:
     """`config` is config.json. `code` is the model's folder, only under `trust_remote_code`."""
     transformers.logging.set_verbosity_error()
@@ -160,6 +183,8 @@ def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelSha
         raise LaunchError(f"config.json: {reason}")
     try:
         parsed = skeleton.config_object(without_quantization(config), code)
+        # Read first, because building the decoder alone clears it.
+        has_encoder = parsed.is_encoder_decoder or parsed.get_text_config().is_encoder_decoder
         model = skeleton.meta_model(parsed, bool(code))
     except Exception as error:  # a model's constructor, or its folder's code, may raise anything
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
@@ -168,6 +193,8 @@ def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelSha
             f"from it ({cause}). Correct the file, install what the model needs, or choose "
             "another model."
         ) from error
+    if reason := _why_not_causal(model, has_encoder):
+        raise LaunchError(f"config.json: {reason}. Choose a decoder-only language model.")
     whole = _count(model)
     skeleton.drop_towers(model)
     text = model.config.get_text_config().to_dict()

@@ -52,8 +52,14 @@ def decoder_of(model: Any) -> Any:
 
 
 def layers_of(model: Any) -> list[Any]:
-    lists = (m for m in decoder_of(model).modules() if isinstance(m, torch.nn.ModuleList))
-    return list(max(lists, key=lambda found: sum(1 for _ in found.modules()), default=[]))
+    """The decoder's layers: its largest list of modules, of those nearest the top."""
+    level = [decoder_of(model)]
+    while level := [child for parent in level for child in parent.children()]:
+        lists = [each for each in level if isinstance(each, torch.nn.ModuleList)]
+        blocks = [each for each in lists if any(map(is_linear, each.modules()))]
+        if blocks:
+            return list(max(blocks, key=lambda each: sum(1 for _ in each.modules())))
+    return []
 
 
 def towers_of(model: Any) -> list[str]:

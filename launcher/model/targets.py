@@ -80,8 +80,11 @@ def _for_peft(shape: ModelShape, names: list[str]) -> list[str]:
 
 def _text_linears(model: Any) -> dict[str, Any]:
     """Every linear layer that text passes through, but the head."""
-    is_wrapper = model.config.get_text_config() is not model.config
-    inside = set((skeleton.decoder_of(model) if is_wrapper else model).modules())
+    if model.config.get_text_config() is not model.config:
+        parts = [skeleton.decoder_of(model)]
+    else:  # some flat configs have a tower inside the decoder
+        parts = skeleton.layers_of(model) if model.config.sub_configs else [model]
+    inside = {module for part in parts for module in part.modules()}
     inside.discard(model.get_output_embeddings())
     return {name: m for name, m in model.named_modules() if m in inside and skeleton.is_linear(m)}
 
@@ -93,6 +96,8 @@ def _used_directly(model: Any) -> dict[str, str]:
         if hasattr(module, "A_log") and hasattr(module, "D"):
             reason = "a state-space mixer reads its weight directly"
             found |= dict.fromkeys([f"{name}.out_proj", f"{name}.dt_proj"], reason)
+        elif "altup" in name.split("."):
+            found[name] = "AltUp reads its weight directly"
     return found
 
 

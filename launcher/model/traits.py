@@ -38,6 +38,8 @@ class Traits:
     """False where transformers' flags promise more than the packed path finds."""
     own_mask: str | None = None
     """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
+    bidirectional: bool = False
+    """Tokens see those after them, though no setting says so. Such a model is refused."""
     transposed_weights: bool = False
     """Linear layers store (inputs, outputs), as transformers' Conv1D does."""
     extra_vectors: tuple[str, ...] | None = None
@@ -76,6 +78,8 @@ FAMILIES = {
     "lfm2": Traits(
         replace(ONLY_MLP, mlp="feed_forward", mlp_norm="ffn_norm", mlp_linears=("w1", "w3", "w2"))
     ),
+    "cpmant": Traits(bidirectional=True),
+    "xlnet": Traits(bidirectional=True),
     "gpt2": Traits(transposed_weights=True),
 }
 # Layer types that need no more than a causal mask, or a window besides.

@@ -36,8 +36,8 @@ def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int])
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=_plain(settings.alpha),
-        # PEFT refuses to load adapters on experts with a dropout rate, so it is set below.
-        lora_dropout=0.0 if placement.get("target_parameters") else settings.dropout,
+        # PEFT refuses dropout for adapters on experts, so it is set below.
+        lora_dropout=0.0,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in names),
         trainable_token_indices={names[end]: rows for end in ends} if rows else None,
         **placement,
@@ -49,6 +49,7 @@ def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int])
     # PEFT shortens the list to endings, which might also match in the towers that are not here.
     config.target_modules = placement["target_modules"]
     if settings.dropout:
+        config.lora_dropout = settings.dropout
         for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
             layer.lora_dropout["default"] = nn.Dropout(settings.dropout)
     return model

@@ -90,6 +90,10 @@ class Result:
             "inference_mode": True,
             "target_modules": sorted(config["target_modules"] or ()),
         }
+        if config[
+            "target_parameters"
+        ]:  # PEFT would refuse to load it, and inference has no dropout
+            config["lora_dropout"] = 0.0
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
 
 

@@ -1,6 +1,7 @@
 """Recipes for the stand-in families, and a plain loop of stock transformers and PEFT."""
 
 import json
+from pathlib import Path
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -23,6 +24,18 @@ def recipe_for(model, folder, *, train=None, **others):
     )
 
 
+def through_nf4(folder, is_rounded):
+    """The stock model, with the chosen weights taken through NF4 by bitsandbytes."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = stock_model(Path(folder), attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if is_rounded(name):
+            packed = quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True)
+            weight.data = dequantize_4bit(*packed)
+    return model
+
+
 def metrics_of(recipe):
     lines = (recipe.output / "metrics.jsonl").read_text().splitlines()
     return [(line["loss"], line["grad_norm"]) for line in map(json.loads, lines)]
@@ -43,6 +56,7 @@ def assert_matches_stock(recipe, base=None, tolerance=1e-4):
         config.inference_mode, config.base_model_name_or_path = False, None
         torch.manual_seed(recipe.train.seed)
         model = get_peft_model(model, config)
+    model.config.get_text_config().use_cache = False
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=recipe.learning_rate, weight_decay=0.0)
     examples, size = list(examples_of(recipe)), recipe.train.global_batch_size
@@ -58,5 +72,7 @@ def assert_matches_stock(recipe, base=None, tolerance=1e-4):
         optimizer.zero_grad()
     torch.testing.assert_close(metrics_of(recipe), expected, rtol=tolerance, atol=0)
     with torch.no_grad():
-        logits, reference = (each(input_ids=examples[0][0]).logits for each in (ours, model))
+        logits, reference = (
+            each(input_ids=examples[0][0], use_cache=False).logits for each in (ours, model)
+        )
     torch.testing.assert_close(logits, reference, rtol=0, atol=20 * tolerance)

@@ -17,7 +17,7 @@ from launcher.plan.weights import weight_bytes
 from launcher.train.layers.experts import use_grouped_experts
 from tests.families import family_config, family_model, stock_model
 from tests.model.folders import bitsandbytes_model, fp8_model, mxfp4_model
-from tests.model.helpers import assert_matches_stock, recipe_for
+from tests.model.helpers import assert_matches_stock, recipe_for, through_nf4
 from tests.train.harness import train_here
 
 FOLDERS = {
@@ -37,18 +37,6 @@ def test_each_format_reads_as_its_dequantized_twin(tmp_path, name):
     for key, tensor in ours.items():
         assert tensor.shape == expected[key].shape
         assert tensor.load().float().equal(expected[key].load().float()), key
-
-
-def rounded(folder, is_rounded):
-    """The stock model, with the chosen weights taken through NF4 by bitsandbytes."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    model = stock_model(folder, attn_implementation="eager")
-    for name, weight in model.named_parameters():
-        if is_rounded(name):
-            packed = quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True)
-            weight.data = dequantize_4bit(*packed)
-    return model
 
 
 def nothing(name):
@@ -79,11 +67,11 @@ def test_each_format_trains_and_exports(tmp_path, name, method, is_rounded):
     folder, plain = FOLDERS[name](tmp_path / "model")
     recipe = recipe_for(folder, tmp_path, method=method)
     train_here(recipe)
-    assert_matches_stock(recipe, lambda: rounded(plain, is_rounded))
+    assert_matches_stock(recipe, lambda: through_nf4(plain, is_rounded))
 
     export_model(str(recipe.output / "final"), "merged", tmp_path / "merged")
     assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
-    tuned = PeftModel.from_pretrained(rounded(plain, is_rounded), recipe.output / "final")
+    tuned = PeftModel.from_pretrained(through_nf4(plain, is_rounded), recipe.output / "final")
     ids = torch.arange(20)[None]
     ours, expected = (m(input_ids=ids).logits for m in (stock_model(tmp_path / "merged"), tuned))
     assert (ours - expected).norm() < 1e-3 * expected.norm()
@@ -94,7 +82,7 @@ def test_a_full_run_and_stage_3_dequantize(tmp_path, settings):
     folder, plain = mxfp4_model(tmp_path / "model")
     recipe = recipe_for(folder, tmp_path, train={"learning_rate": 2e-5}, **settings)
     train_here(recipe)
-    assert_matches_stock(recipe, lambda: rounded(plain, nothing))
+    assert_matches_stock(recipe, lambda: through_nf4(plain, nothing))
 
 
 def tensor_bytes():
