@@ -54,7 +54,7 @@ def _quietly(command: list, log: Path, environments: list[dict]) -> bool:
         ]
         failed = any([worker.wait() for worker in workers])  # noqa: C419  (wait for them all)
     if failed:
-        print(f"{command[2]} failed:\n{log.read_text()[-1500:]}", file=sys.stderr)
+        print(f"{command[2]} failed:\n{log.read_text()[-3000:]}", file=sys.stderr)
     return not failed
 
 
@@ -68,18 +68,22 @@ def _ranks(count: int) -> list[dict]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def run_ours(recipe: Recipe, *, saving: bool = True, evaluate: bool = False) -> Result | None:
+def run_ours(
+    recipe: Recipe, *, saving: bool = True, evaluate: bool = False, profile: bool = False
+) -> Result | None:
     folder = recipe.output.parent
-    if saving and not evaluate:
+    if saving and not (evaluate or profile):
         done = _quietly([*LAUNCH, _written(recipe)], folder / "launch.log", [{}])
     else:
-        job = {"recipe": recipe.model_dump(mode="json"), "evaluate": evaluate}
+        job = {"recipe": recipe.model_dump(mode="json"), "evaluate": evaluate, "profile": profile}
         (folder / "job.json").write_text(json.dumps(job))
         environment = _ranks(1)[0] | worker_environment(detect_hardware(recipe))
         command = [sys.executable, "-m", "benchmarks.launch_run", folder / "job.json"]
         done = _quietly(command, folder / "launch.log", [environment])
     if not done:
         return None
+    if profile:
+        print((folder / "launch.log").read_text()[-6000:], flush=True)
     lines = [json.loads(x) for x in (recipe.output / "metrics.jsonl").read_text().splitlines()]
     losses, seconds, peaks = ([x[key] for x in lines] for key in ("loss", "seconds", "peak_memory"))
     return Result(
@@ -94,8 +98,10 @@ def examples_of(recipe: Recipe) -> list[dict]:
     return [{key: x[key] for key in ("input_ids", "labels")} for x in map(json.loads, lines)]
 
 
-def run_trl(recipe: Recipe, settings: dict[str, dict], **extras) -> dict[str, Result | None]:
-    """A result per setting, from one process. None where memory ran out."""
+def run_trl(
+    recipe: Recipe, settings: dict[str, dict], dtype: str | None = None, **extras
+) -> dict[str, Result | None]:
+    """After `run_ours`: a result per setting, from one process. None where memory ran out."""
     folder, examples = recipe.output.parent, examples_of(recipe)
     (folder / "examples.json").write_text(json.dumps(examples))
     result = folder / "trl-result.json"
@@ -103,7 +109,8 @@ def run_trl(recipe: Recipe, settings: dict[str, dict], **extras) -> dict[str, Re
     job = {
         "model": recipe.model,
         "method": recipe.method,
-        "dtype": {"fp32": "float32", "bf16": "bfloat16"}[recipe.train.precision],
+        "adapter": str(recipe.output / "final"),  # the same targets and ranks
+        "dtype": {"fp32": "float32", "bf16": "bfloat16"}[dtype or recipe.train.precision],
         "examples": str(folder / "examples.json"),
         "output": str(folder / "trl"),
         "result": str(result),

@@ -1,8 +1,8 @@
-"""The GPU tests, then a 7B-shaped model with random weights in 24 GB, beside TRL. No network.
+"""The GPU tests, then models with random weights held to 24 GB, beside TRL. No network.
 
-Usage: python -m benchmarks.gpu [PART ...] [--rehearse]
+Usage: python -m benchmarks.gpu [PART ...] [--rehearse] [--alone] [--profile]
 
-`--rehearse` runs the same steps on a CPU with a small shape.
+Each result is printed as it comes. `--rehearse` runs the same steps on a CPU with tiny shapes.
 """
 
 import argparse
@@ -18,71 +18,37 @@ from benchmarks.compare import Result, examples_of, loss_gap, recipe_for, run_ou
 from launcher.plan.hardware import USABLE_SHARE_OF_A_CARD
 from launcher.plan.memory import CUDA_CONTEXT
 from launcher.report.terminal import size
-from tests.tiny import sentence, tiny_model
+from tests.tiny import sentence
 
 CARD = 24 * 2**30
 WARM_UP_STEPS = 2
-LLAMA_7B = {
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
-    "head_dim": 128,
-    "vocab_size": 32000,
-}
-PARTS = ("tests", "lora", "prefix", "qlora", "long", "full")
+PARTS = ("tests", "lora", "int8", "small", "hybrid", "full", "prefix", "qlora", "long")
+DEFAULT_PARTS = PARTS[:6]
+SHAPE_OF = {"small": "0.6b", "hybrid": "0.8b-hybrid"}  # the other parts train the 7B shape
 
 
-def trl_setting(batch: int, recompute: bool, **others) -> dict:
+def trl_setting(batch: int, recompute: bool, padding_free: bool = True) -> dict:
     return {
         "per_device_train_batch_size": batch,
         "gradient_checkpointing": recompute,
-        "padding_free": batch > 1,
-    } | others
+        "padding_free": padding_free and batch > 1,
+    }
 
 
-OFFLOAD = {
-    "train_batch_size": "auto",
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": True},
-    "zero_force_ds_cpu_optimizer": False,
-    "zero_optimization": {
-        "stage": 2,
-        "reduce_bucket_size": 2**25,
-        "offload_optimizer": {"device": "cpu", "pin_memory": False},
-    },
-}
 TRL_SETTINGS = {
-    "lora": {
-        "batch 2": trl_setting(2, False),
-        "batch 8, recomputed": trl_setting(8, True),
-        "batch 16, recomputed": trl_setting(16, True),
-    },
+    "lora": {"batch 2": trl_setting(2, False), "batch 16, recomputed": trl_setting(16, True)},
+    "small": {"batch 16": trl_setting(16, False), "batch 8": trl_setting(8, False)},
+    # Without padding, its linear attention would let examples see each other.
+    "hybrid": {"batch 4": trl_setting(4, False, False), "batch 16": trl_setting(16, True, False)},
     "prefix": {"batch 1": trl_setting(1, False), "batch 4, recomputed": trl_setting(4, True)},
     "qlora": {"batch 4": trl_setting(4, False), "batch 16, recomputed": trl_setting(16, True)},
-    "long": {},
-    "full": {"batch 16, with no cap": trl_setting(16, True, deepspeed=OFFLOAD)},
 }
 
 
-def make_model(folder: str, rehearse: bool) -> None:
-    """Write the model, and print the device's name and its measured rate of bf16 products."""
-    import torch
-
-    device, side = ("cpu", 512) if rehearse else ("cuda", 8192)
-    shape = {"max_position_embeddings": 32768} | ({} if rehearse else LLAMA_7B)
-    with torch.device(device):
-        torch.set_default_dtype(torch.bfloat16)
-        tiny_model(Path(folder), **shape)
-        x = torch.randn(side, side)
-    for _ in range(2):  # the first round warms up
-        started = perf_counter()
-        float(sum((x @ x)[0, 0] for _ in range(50)))
-    name = "CPU" if rehearse else torch.cuda.get_device_name()
-    print(f"{name}: {50 * 2 * side**3 / (perf_counter() - started):.4g}")
+def elsewhere(call: str) -> str:
+    """Run a function of `shapes` in a process of its own, which gives the GPU back."""
+    code = f"from benchmarks.shapes import *; print({call})"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1]
 
 
 def chats_for(part: str, count: int) -> list[list[dict]]:
@@ -102,72 +68,73 @@ def chats_for(part: str, count: int) -> list[list[dict]]:
 
 
 def compare(part: str, model: Path, folder: Path, peak_rate: float, options) -> None:
-    batch, steps = {"long": (1, 3), "full": (16, 4)}.get(part, (16, 8))
+    batch, steps = (1, 3) if part == "long" else (16, 3 if options.rehearse else 12)
     recipe = recipe_for(
         folder,
         str(model),
         chats_for("lora" if options.rehearse and part == "long" else part, batch * steps),
         batch,
-        method=part if part in ("full", "qlora") else "lora",
-        train={"precision": "bf16"},
-        run={"offload": True} if options.rehearse and part == "full" else {"gpu_memory": CARD},
+        method="qlora" if part == "qlora" else "lora",
+        train={"precision": "int8" if part == "int8" else "bf16"},
+        run={"gpu_memory": CARD},
     )
     timed = examples_of(recipe)[WARM_UP_STEPS * batch :]
     tokens = sum(len(example["input_ids"]) for example in timed)
 
-    def rate(result: Result) -> float:
-        return tokens / sum(result.seconds[WARM_UP_STEPS:])
+    def seconds(result: Result) -> float:
+        return sum(result.seconds[WARM_UP_STEPS:])
 
-    ours = run_ours(recipe, saving=False)
-    if not ours or not ours.plan:
+    ours = run_ours(recipe, saving=False, profile=options.profile)
+    if not ours or not (plan := ours.plan):
         return
-    plan = ours.plan
-    work = plan["parameters"] * (6 if part == "full" else 4)  # per token, shared or not
-    context = 0 if options.rehearse else CUDA_CONTEXT
+    of_peak = sum(plan["flop"][WARM_UP_STEPS:]) / seconds(ours) / peak_rate
+    planned = plan["peak_bytes"] - (0 if options.rehearse else CUDA_CONTEXT)
     print(
-        f"{part:<7}{'launch':<27}{rate(ours):8.0f} tokens/s  {rate(ours) * work / peak_rate:4.0%} "
-        f"of peak  {size(ours.peak)}, planned {size(plan['peak_bytes'] - context)}  "
+        f"{part:<7}{'launch':<27}{tokens / seconds(ours):8.0f} tokens/s  {of_peak:.0%} of peak, "
+        f"{plan['busy']:.0%} busy  {size(ours.peak)}, planned {size(planned)}  "
         f"({plan['path']}, {plan['micro_batch_tokens']} tokens a micro-batch, "
-        f"{plan['recomputed_layers']} layers recomputed, offload {plan['offload']})",
+        f"{plan['recomputed_layers']} layers recomputed, {len(plan['graph_sizes'])} graphs, "
+        f"ready in {plan['start_seconds']:.0f} s, last loss {ours.losses[-1]:.4f})",
         flush=True,
     )
-    settings = {} if options.alone else TRL_SETTINGS[part]
-    if options.rehearse and part == "full":  # the Trainer does not drive DeepSpeed on a CPU
-        settings = {"batch 16, recomputed": trl_setting(16, True)}
-    # DeepSpeed, given the Trainer's one parameter group, holds the weights twice as it starts.
-    budget = 4 * CARD if part == "full" else CARD * USABLE_SHARE_OF_A_CARD - CUDA_CONTEXT
+    settings = {} if options.alone else TRL_SETTINGS.get(part, {})
+    budget = CARD * USABLE_SHARE_OF_A_CARD - CUDA_CONTEXT
     for name, result in (run_trl(recipe, settings, gpu_memory=budget) if settings else {}).items():
         figures = "did not finish"
         if result:
-            figures = f"{rate(result):8.0f} tokens/s  {rate(ours) / rate(result):.2f}x  "
-            figures += f"{size(result.peak)}  losses within {loss_gap(ours, result):.0e}"
+            figures = f"{tokens / seconds(result):8.0f} tokens/s  {size(result.peak)}  "
+            figures += f"{seconds(result) / seconds(ours):.2f}x, "
+            figures += f"losses within {loss_gap(ours, result):.0e}"
         print(f"{part:<7}{'TRL, ' + name:<27}{figures}", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["tests", "lora", "full"]
-    parser.add_argument("parts", nargs="*", default=default, help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", default=DEFAULT_PARTS, help=", ".join(PARTS))
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--profile", action="store_true", help="list a step's costliest kernels")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
+    device, failed, started = "cpu" if options.rehearse else "cuda", 0, perf_counter()
+    peak_rate = float(elsewhere(f"product_rate({device!r})"))
+    print(f"{peak_rate / 1e12:.1f} TFLOP/s in bf16 products", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch, "model")
-        # In a process of its own, which gives the GPU back.
-        code = f"from benchmarks.gpu import make_model as m; m({str(model)!r}, {options.rehearse})"
-        failed = 0
-        if "tests" in options.parts:
-            command = [sys.executable, "-m", "pytest", "-q", "-n", "6", "tests/gpu"]
-            command = command[:4] + command[6:] if options.rehearse else command
-            failed = subprocess.call(command, env=os.environ | {"LAUNCH_TEST_GPU": "1"})
-        made = subprocess.check_output([sys.executable, "-c", code], text=True)
-        name, _, peak_rate = made.strip().rpartition(": ")
-        print(f"{name}: {float(peak_rate) / 1e12:.1f} TFLOP/s in bf16 products", flush=True)
         for part in options.parts:
-            if part != "tests":
-                compare(part, model, Path(scratch, part), float(peak_rate), options)
+            if part == "tests":
+                command = [sys.executable, "-m", "pytest", "-q", "tests/gpu"]
+                command += [] if options.rehearse else ["-n", "12", "--dist", "worksteal"]
+                failed |= subprocess.call(command, env=os.environ | {"LAUNCH_TEST_GPU": "1"})
+            elif part == "full":
+                if not options.rehearse:
+                    failed |= subprocess.call([sys.executable, "-m", "benchmarks.offload"])
+            else:
+                shape = "narrow" if options.rehearse else SHAPE_OF.get(part, "7b")
+                if not (model := Path(scratch, shape)).exists():
+                    elsewhere(f"write_model(Path({str(model)!r}), {shape!r}, device={device!r})")
+                compare(part, model, Path(scratch, part), peak_rate, options)
+            print(f"{part:<7}done at {perf_counter() - started:.0f} s", flush=True)
     return failed
 
 

@@ -11,8 +11,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.compare import Result, loss_gap, recipe_for, run_ours, run_trl
+from benchmarks.shapes import SHAPES, write_model
 from launcher.report.terminal import size
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 16
 TUNED = {
     "per_device_train_batch_size": 1,
@@ -26,7 +28,7 @@ OTHER_SETTINGS = {
     "batch 4, padding-free": TUNED | {"per_device_train_batch_size": 4, "padding_free": True},
     "batch 2": TUNED | {"per_device_train_batch_size": 2},
 }
-SCENARIOS = ("plain", "prefix", "full", "qlora", "chat", "long", "eval", "ranks", "budget")
+SCENARIOS = ("plain", "prefix", "full", "qlora", "chat", "long", "eval", "ranks")
 
 
 def turns_of(row: dict) -> list[dict]:
@@ -56,28 +58,24 @@ def compare(scenario: str, arguments: argparse.Namespace, folder: Path) -> None:
     changes = {
         "method": scenario if scenario in ("full", "qlora") else "lora",
         "run": {"processes": 2 if scenario == "ranks" else 1},
+        "train": {"precision": arguments.precision},
     }
-    recipe = recipe_for(
-        folder, arguments.model, chats, batch, train={"precision": "fp32"}, **changes
-    )
+    recipe = recipe_for(folder, arguments.model, chats, batch, **changes)
+    ours = run_ours(recipe, evaluate=scenario == "eval", profile=arguments.profile)
+    if not ours or not ours.plan:
+        return
+    planned = ours.plan["peak_bytes"]
+    remark = f"planned {size(planned)}, {planned / ours.peak - 1:+.0%}"
+    if "flop" in ours.plan:
+        remark += f", {sum(ours.plan['flop']) / sum(ours.seconds) / 1e9:.0f} GFLOP/s"
+    show(scenario, "launch", ours, remark)
     settings = {"tuned": TUNED} | {name: OTHER_SETTINGS[name] for name in arguments.also}
-    settings = {} if arguments.alone else settings
-    theirs = {  # a process each, so that each has a peak of its own
-        name: run_trl(recipe, {name: setting}, evaluate=scenario == "eval")[name]
-        for name, setting in settings.items()
-    }
-    if scenario == "budget" and theirs.get("tuned"):
-        budget = recipe.run.model_copy(update={"host_memory": theirs["tuned"].peak})
-        recipe = recipe.model_copy(update={"run": budget})
-    ours = run_ours(recipe, evaluate=scenario == "eval")
-    if ours and ours.plan:
-        planned = ours.plan["peak_bytes"]
-        show(scenario, "launch", ours, f"planned {size(planned)}, {planned / ours.peak - 1:+.0%}")
-        for name, result in theirs.items():
-            if result:
-                ratio = sum(result.seconds) / sum(ours.seconds)
-                gap = loss_gap(ours, result)
-                show(scenario, f"TRL, {name}", result, f"{ratio:.2f}x, losses within {gap:.0e}")
+    dtype = "bf16" if arguments.precision == "int8" else None
+    for name, setting in ({} if arguments.alone else settings).items():
+        # A process each, so that each has a peak of its own.
+        if result := run_trl(recipe, {name: setting}, dtype, evaluate=scenario == "eval")[name]:
+            ratio, gap = sum(result.seconds) / sum(ours.seconds), loss_gap(ours, result)
+            show(scenario, f"TRL, {name}", result, f"{ratio:.2f}x, losses within {gap:.0e}")
 
 
 def show(scenario: str, who: str, result: Result, remark: str) -> None:
@@ -89,7 +87,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("scenarios", nargs="*", default=["plain"], help=", ".join(SCENARIOS))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOLLM, help=f"also {', '.join(SHAPES)}")
+    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32", "int8"])
+    parser.add_argument("--profile", action="store_true", help="list a step's costliest operators")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over")
     parser.add_argument("--also", action="append", default=[], choices=list(OTHER_SETTINGS))
@@ -97,9 +97,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"unknown scenario: {', '.join(unknown)}")
-    for scenario in arguments.scenarios:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(scenario, arguments, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.model in SHAPES:
+            write_model(Path(folder, "model"), arguments.model, SMOLLM)
+            arguments.model = f"{folder}/model"
+        for scenario in arguments.scenarios:
+            compare(scenario, arguments, Path(folder, scenario))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def load(job: dict):
     if job["method"] == "full":
         return model
     torch.manual_seed(42)  # the same adapters to start from
-    config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    config = LoraConfig.from_pretrained(job["adapter"])
+    config.inference_mode = False
     return get_peft_model(model, config)
 
 
@@ -83,6 +84,7 @@ def measure(job: dict, model, setting: dict) -> dict:
         learning_rate=job["learning_rate"],
         lr_scheduler_type="constant",
         train_sampling_strategy="sequential",
+        router_aux_loss_coef=0.0,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

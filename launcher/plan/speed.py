@@ -8,7 +8,7 @@ from launcher.plan.job import Choices, Job
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
 LAUNCH_SECONDS = 0.002  # for Python to start one layer's kernels, however few the tokens
 # Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
-SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 8000}
+SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 1500}
 
 
 def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
@@ -42,7 +42,11 @@ def step_time(job: Job, choices: Choices) -> float:
     prefix, own = _share_of_a_rank(job, choices)
     full = job.recipe.method == "full"
     again = choices.recomputed_layers / job.shape.layers / _passes(job)
-    summing = SUMMING_COST["offloaded" if choices.offload else job.device] if full else 0
+    summing = (
+        SUMMING_COST["offloaded" if choices.offload and job.device == "gpu" else job.device]
+        if full
+        else 0
+    )
     least = launch_bound_tokens(job) if job.device == "gpu" else 0
     times = []
     for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):

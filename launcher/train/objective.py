@@ -67,9 +67,7 @@ class Objective(nn.Module):
     def _forwards_for(self, choices: Choices) -> Forwards:
         model = self.language_model
         blocks = block_forwards(model, self.current) if choices.path == "fused" else {}
-        # Stage 3 gathers a weight when its module is called, and PEFT's forward applies dropout.
-        lora = getattr(self.model, "peft_config", {}).get("default")
-        if choices.zero == 3 or (lora and lora.lora_dropout):
+        if choices.zero == 3:  # it gathers a weight when the weight's own module is called
             return self._mixers
         return self._mixers | linear_forwards(model, self.dtype, blocks) | blocks
 

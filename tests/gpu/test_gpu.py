@@ -9,9 +9,12 @@ import pytest
 import torch
 import yaml
 
+from launcher.train.layers.compiler import use_compiler
+from launcher.train.trials import capture_graphs
 from tests.train.harness import plain_recipe, stop_after, train_here
 from tests.train.reference import assert_matches_plain_loop
-from tests.train.test_attention import assert_attention_is_exact
+from tests.train.test_attention import RULES, assert_attention_is_exact
+from tests.train.test_paths import assert_adapters_match_peft, long_group, packed_loss, settled
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="needs a GPU and LAUNCH_TEST_GPU=1"
@@ -30,7 +33,7 @@ SETTINGS = {
     ),
     "stage 3": ({"train": BF16, "method": "full", "run": {"zero": 3}}, "packed", 0.05),
     "qwen3": ({"train": BF16, "model_type": "qwen3"}, "fused", 0.05),
-    "phi3": ({"train": BF16, "model_type": "phi3"}, "fused", 0.05),
+    "int8": ({"train": {"precision": "int8"}}, "fused", 0.1),
     "gpt2": ({"train": BF16, "model_type": "gpt2"}, "packed", 0.05),
     "bloom": ({"train": BF16, "model_type": "bloom"}, "general", 0.05),
 }
@@ -41,11 +44,12 @@ def fresh_compiler():
     torch.compiler.reset()  # a run has one model, and this process has many
 
 
-@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.02), (torch.float32, 1e-3)])
-def test_attention_on_random_trees(window, dtype, tolerance):
-    for seed in range(30):
-        assert_attention_is_exact(seed, window, "cuda", dtype, tolerance)
+def test_attention_on_random_trees(name, dtype, tolerance):
+    use_compiler(False)
+    for seed in range(12):
+        assert_attention_is_exact(seed, RULES[name], "cuda", dtype, tolerance)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -56,6 +60,31 @@ def test_a_stopped_and_resumed_run_matches_the_plain_loop(tmp_path, name):
     plan = train_here(recipe)
     assert (plan["device"], plan["path"]) == ("gpu", path)
     assert_matches_plain_loop(recipe, tolerance)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4", "qwen3_5", "gpt_oss", "lfm2"])
+def test_adapter_gradients_in_bf16(tmp_path, family):
+    assert_adapters_match_peft(tmp_path, family, "bf16", 0.5 if family == "gpt_oss" else 0.2)
+
+
+@pytest.mark.parametrize("recomputed", [0, 1])
+def test_cuda_graphs_change_no_gradient(tmp_path, recomputed):
+    objective, plan, _ = settled(tmp_path, "qwen3", precision="bf16")
+    sizes = {"micro_batch_tokens": 400, "micro_batch_keys": 900, "recomputed_layers": recomputed}
+    job = replace(plan.job, workload=replace(plan.job.workload, longest=160, sequences=8))
+    plan = replace(plan, job=job, choices=replace(plan.choices, share_prefixes=True, **sizes))
+    objective.train().follow(plan.choices)
+    objective.adapters.data.normal_(std=0.03)
+    groups = [long_group(), long_group()[3:], long_group()[-1:], long_group()]
+
+    def gradients():
+        losses = (packed_loss(objective, plan, group) for group in groups)
+        return torch.stack([torch.autograd.grad(loss, objective.adapters)[0] for loss in losses])
+
+    expected = gradients()
+    assert capture_graphs(objective, plan, torch.device("cuda")).choices.graph_sizes
+    objective.hidden_states = None  # so that only a graph can serve
+    assert ((gradients() - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()
 
 
 def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from launcher.train.layers import kernels
 from launcher.train.layers.int8 import Int8Linear, Int8Weight
+from launcher.train.layers.packing import DoesNotPack
 
 Grads = tuple[Tensor | None, ...]
 
@@ -99,6 +100,8 @@ def base_of(linear: Any) -> Any:
 
 def can_project(linear: Any) -> bool:
     base = base_of(linear)
+    if base is not linear and isinstance(linear.lora_dropout["default"], nn.Dropout):
+        return False
     is_four_bit = hasattr(getattr(base, "weight", None), "quant_state")
     return type(base) in (nn.Linear, Int8Linear) or is_four_bit
 
@@ -121,6 +124,8 @@ class Projection:
     def __init__(self, *linears: Any, prelude: Prelude | None = None) -> None:
         self.prelude = prelude or Unchanged()
         self.bases = bases = [base_of(linear) for linear in linears]
+        if len({(type(base), base.bias is None) for base in bases}) > 1:
+            raise DoesNotPack("linear layers that share an input are held in different forms")
         self.widths = [base.out_features for base in bases]
         self.biases = [base.bias for base in bases if base.bias is not None]
         self.int8: Int8Weight | None = None
@@ -140,11 +145,6 @@ class Projection:
         self.adapters = [x.lora_A["default"] for x, _ in adapted]
         self.adapters += [x.lora_B["default"] for x, _ in adapted]
         self.scale = adapted[0][0].scaling["default"] if adapted else 0.0  # the same for all
-
-    @staticmethod
-    def can_join(*linears: Any) -> bool:
-        kinds = {(type(base), base.bias is None) for base in map(base_of, linears)}
-        return all(map(can_project, linears)) and len(kinds) == 1
 
     def __call__(self, x: Tensor) -> Tensor:
         matrices = [adapter.weight for adapter in self.adapters]
