@@ -17,6 +17,7 @@ from launcher.pipeline.launch import node_command
 from launcher.pipeline.request import Request
 from launcher.pipeline.resume import matching_inputs
 from launcher.pipeline.sources import read_sources
+from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.display import show_plan
 from launcher.plan.hardware import detect_hardware
 from launcher.plan.planner import Plan
@@ -49,6 +50,7 @@ class DryRun:
 
 
 def dry_run(request: Request) -> DryRun:
+    deepspeed_settings(request.recipe)
     role = placement.role(request.recipe)
     if role is Role.SUBMITTER:
         job.options_of(request.recipe)  # a bad option fails before the data is read

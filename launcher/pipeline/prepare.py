@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from launcher.data import open_data, sample_with_mask, show_summary
+from launcher.data import Dataset, open_data, sample_with_mask, show_summary
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import discard, json_bytes, write_whole
@@ -21,8 +21,9 @@ from launcher.pipeline.resume import (
     total_steps,
 )
 from launcher.pipeline.sources import read_sources, starts_from_result
+from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.planner import Plan
-from launcher.preflight import show, write_repaired
+from launcher.preflight import Diagnosis, show, write_repaired
 from launcher.recipe import Recipe
 from launcher.report.page import write_page
 from launcher.report.terminal import console
@@ -44,9 +45,8 @@ def prepare(request: Request, planner: Planner) -> bool:
     if not request.looks_finished:
         _refuse_if_queued(run)
     try:
-        check_trackers(recipe.report)
-        if recipe.method == "qlora" and not request.looks_finished:
-            require("bitsandbytes", "QLoRA")
+        if not request.looks_finished:
+            _check_needs(recipe)
         with explain_write_errors(run):
             clear_drafts(run)
             discard(run.staging.path)
@@ -59,6 +59,14 @@ def prepare(request: Request, planner: Planner) -> bool:
             record_end(run, "failed", str(error))
         raise
     return bool(steps)
+
+
+def _check_needs(recipe: Recipe) -> None:
+    """Refuse at once what would otherwise fail after the download or the wait in a queue."""
+    check_trackers(recipe.report)
+    deepspeed_settings(recipe)
+    if recipe.method == "qlora":
+        require("bitsandbytes", "QLoRA")
 
 
 def _resume_or_start(request: Request, planner: Planner) -> int:
@@ -93,25 +101,17 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
         # Stamped first, so that an edit made while the data is read shows at the next launch.
         files = changes.source_files(recipe)
         stamps = {key: list(map(Stamp.of, files[key])) for key in files if key != "model"}
-
         diagnosis, dataset = read_sources(recipe, staging.data, download_weights=False)
         prepared = Prepared.from_sources(recipe, diagnosis, dataset)
         plan = planner(prepared)
-        if not diagnosis.repair.tensors or starts_from_result(recipe, diagnosis):
+        from_result = starts_from_result(recipe, diagnosis)
+        if from_result or not diagnosis.repair.tensors:  # the weights are still to fetch or merge
             diagnosis, dataset = read_sources(recipe, staging.data, download_weights=True)
-        diagnosis = write_repaired(
-            diagnosis, staging.base, used_ids=dataset.used_ids, sample_texts=dataset.sample_texts
-        )
-        diagnosis.raise_if_refused()
-        show(diagnosis)
-        if dataset.template_kwargs:  # so that the result answers in the mode that it was trained in
-            tokenizer = Tokenizer.load(staging.base)
-            with_template_defaults(tokenizer, dataset.template_kwargs).write(staging.base)
+        diagnosis = _write_base(recipe, diagnosis, dataset, staging)
+        stamps["model"] = list(map(Stamp.of, files["model"]))
+        settings = changes.anchored(recipe, run).model_dump(mode="json")
         inputs = Inputs(
-            settings=changes.anchored(recipe, run).model_dump(mode="json"),
-            files=stamps | {"model": list(map(Stamp.of, files["model"]))},
-            tokens=tokens_digest(staging.data),
-            starts_from_result=starts_from_result(recipe, diagnosis),
+            settings, stamps, tokens_digest(staging.data), starts_from_result=from_result
         )
 
         ownership.clear_run(run)
@@ -126,6 +126,25 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
     show_summary(open_data(run.data))
     _check_disk(run, prepared, plan)
     return total_steps(recipe, dataset)
+
+
+def _write_base(
+    recipe: Recipe, diagnosis: Diagnosis, dataset: Dataset, staging: RunFolder
+) -> Diagnosis:
+    just_merged = diagnosis.repair.folder.is_relative_to(staging.path)
+    diagnosis = write_repaired(
+        diagnosis,
+        staging.base,
+        used_ids=dataset.used_ids,
+        sample_texts=dataset.sample_texts,
+        link_weights=recipe.run.link_weights or just_merged,
+    )
+    diagnosis.raise_if_refused()
+    show(diagnosis)
+    if dataset.template_kwargs:  # so that the result answers in the mode that it was trained in
+        tokenizer = with_template_defaults(Tokenizer.load(staging.base), dataset.template_kwargs)
+        tokenizer.write(staging.base)
+    return diagnosis
 
 
 def _check_disk(run: RunFolder, prepared: Prepared, plan: Plan | None) -> None:

@@ -38,7 +38,7 @@ def launch_here(*overrides, recipe="recipe.yaml", overwrite=False, stop_at=None)
         if not dist.is_initialized():  # a store in memory listens on no socket
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         plan = plan_here(request.recipe, run, hardware, 1)
-        done = train(request.recipe, run, plan, lambda: len(metrics(run.path)) == stop_at)
+        done = train(request.recipe, run, plan, lambda: len(metrics(run.path)) + 1 == stop_at)
     outcome = Outcome("finished" if done else "stopped")
     ending.record(run, outcome)
     return ending.conclude(run, outcome)

@@ -1,8 +1,10 @@
 """What may differ when a run is launched again. These prepare in this process and train nothing."""
 
+import fcntl
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -335,3 +337,12 @@ def test_the_disk_check_counts_the_precision_that_is_planned(monkeypatch):
         relaunch(planner=lambda _: plan)
     usage = usage._replace(free=usage.free + 1)
     assert relaunch(planner=lambda _: plan)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_the_users_weights_are_shared_with_the_run_only_on_request(linked, monkeypatch):
+    monkeypatch.setattr(fcntl, "ioctl", Mock(side_effect=OSError))  # no reflinks
+    relaunch(f"run.link_weights={linked}")
+    original = Path("model/model.safetensors").read_bytes()
+    Path("model/model.safetensors").write_bytes(b"rewritten in place")
+    assert (Path("run/base/model.safetensors").read_bytes() == original) != linked

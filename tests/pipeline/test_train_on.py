@@ -65,6 +65,23 @@ def test_a_stopped_run_trains_on_and_ends_with_its_losses(capsys):
     assert ending in capsys.readouterr().err
 
 
+def test_a_run_that_stopped_early_is_finished_until_it_is_made_longer():
+    settings = ["train.learning_rate=0.3", "train.eval_every=1", "train.patience=2"]
+    assert launch_here(*settings, "train.max_steps=50") == 0
+    stopped_at = status_of(RUN).step
+    assert (status_of(RUN).state, stopped_at < 50) == ("finished", True)
+    assert not relaunch(*settings, "train.max_steps=50")
+    assert launch_here(*settings, "train.max_steps=51") == 0
+    assert status_of(RUN).step > stopped_at
+
+
+def test_the_optimizer_that_auto_chose_is_kept():
+    launch_here("train.optimizer=adamw_8bit", stop_at=1)
+    assert dry_run(Request.load(Path("recipe.yaml"))).plan.to_json()["optimizer"] == "adamw_8bit"
+    assert launch_here() == 0
+    assert json.loads(Path("run/plan.json").read_text())["optimizer"] == "adamw_8bit"
+
+
 def test_without_a_checkpoint_a_result_is_not_trained_again_from_the_start():
     launch_here()
     shutil.rmtree("run/checkpoints")
