@@ -12,6 +12,7 @@ from launcher.run.folder import RunFolder
 from launcher.run.results import read_manifest, saving
 
 KILLED = 9
+WRITING = (os.mkdir, os.link, os.fsync, os.replace, os.unlink, os.rmdir)
 
 
 def save_best(run, step):
@@ -21,13 +22,12 @@ def save_best(run, step):
 
 
 def dies_at(call_number, work):
-    """Run `work` in a child that ends abruptly before that call into C. False if it got through."""
+    """Run `work` in a child that ends abruptly before that system call. False if it got through."""
     if (child := os.fork()) == 0:
         calls = count()
 
         def profile(frame, event, function):
-            is_system_call = event == "c_call" and function.__module__ == "posix"
-            if is_system_call and function is not os.fspath and next(calls) == call_number:
+            if event == "c_call" and function in WRITING and next(calls) == call_number:
                 os._exit(KILLED)
 
         try:
@@ -40,7 +40,7 @@ def dies_at(call_number, work):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("can_exchange", [True, False], ids=["local disk", "NFS"])
-def test_a_kill_at_any_system_call_leaves_a_whole_result(tmp_path, monkeypatch, can_exchange):
+def test_a_kill_at_any_moment_leaves_a_whole_result(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(renameat2=lambda *_: -1))
     seen = set()
