@@ -80,6 +80,12 @@ def _switch(value: object) -> object:
     return words.get(str(value).lower(), value)
 
 
+def _unquoted_switch(value: object) -> object:
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        raise Unclear(f"{value!r} in quotes is text, which a template takes as true. Unquote it.")
+    return value
+
+
 Auto = Literal["auto"]
 PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_ungrouped)]
 NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_ungrouped)]
@@ -120,7 +126,7 @@ class TokenizerSettings(Section):
     """The model's own; or a folder, a Hub id or a single vocabulary file."""
     chat_template: Location = "auto"
     """The model's own, else `alpaca`; or `alpaca`, `chatml` or a `.jinja` file."""
-    chat_template_kwargs: dict[str, JsonValue] = {}
+    chat_template_kwargs: dict[str, Annotated[JsonValue, AfterValidator(_unquoted_switch)]] = {}
     """Arguments for the template, such as `{enable_thinking: false}`. A row may override them."""
     add_tokens: list[str] = []
     """Tokens to add to the vocabulary. Their rows are trained, under LoRA too."""
@@ -184,7 +190,7 @@ class TrainSettings(Section):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32", "int8"] = "auto"
-    """`auto` is bf16 where the device is fast at it, else fp16 on a GPU and fp32 on a CPU."""
+    """`auto` is bf16 where it is fast, else fp16 on a GPU and fp32 on a CPU. `int8` is for LoRA."""
     optimizer: Literal["auto", "adamw", "adamw_8bit"] = "auto"
     """`auto` is exact AdamW wherever that fits, else AdamW with 8-bit moments."""
     eval_every: Auto | PositiveInt = "auto"

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli import main
+from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.recipe import load_recipe
 from tests.recipe.test_load import ROOT
 
@@ -300,7 +301,18 @@ def test_a_deepspeed_file_is_split_between_the_recipe_and_a_file_of_tuning(capsy
     assert (recipe.run.zero, recipe.run.offload, recipe.train.max_grad_norm) == (3, True, 0.5)
     tuning = {"overlap_comm": False, "reduce_bucket_size": 200_000_000}
     assert json.loads(Path(recipe.run.deepspeed).read_text()) == {"zero_optimization": tuning}
+    assert deepspeed_settings(recipe)["zero_optimization.reduce_bucket_size"] == 200_000_000
     assert lost == {"deepspeed offload_param", "deepspeed optimizer"}
+
+
+@pytest.mark.parametrize(
+    ("adapter", "expected", "lost"),
+    [("qlora", (2, "adamw_8bit"), "deepspeed stage"), ("lora", (3, "auto"), "optimizer")],
+)
+def test_what_stage_3_cannot_do_is_named_and_not_left_to_fail(capsys, adapter, expected, lost):
+    settings = "optimizer: adamw_8bit\ndeepspeed: {zero_optimization: {stage: 3}}"
+    recipe, named = converted(LEAST.replace(": lora", f": {adapter}") + settings, capsys)
+    assert ((recipe.run.zero, recipe.train.optimizer), named) == (expected, {lost})
 
 
 def test_switching_off_what_the_other_tool_has_on_is_a_difference(capsys):

@@ -110,8 +110,8 @@ def test_an_error_prints_escapes_as_text(tmp_path, capsys):
 
 
 def test_template_arguments_keep_their_types(load):
-    typed = "{a: false, b: 'false', c: 3, d: 0.5, e: low, f: [True, ~], g: 12:00, h: '7', i: 1e3}"
-    expected = {"a": False, "b": "false", "c": 3, "d": 0.5, "e": "low", "f": [True, None]}
+    typed = "{a: false, b: 'no', c: 3, d: 0.5, e: low, f: [True, ~], g: 12:00, h: '7', i: 1e3}"
+    expected = {"a": False, "b": "no", "c": 3, "d": 0.5, "e": "low", "f": [True, None]}
     expected |= {"g": "12:00", "h": "7", "i": "1e3"}
     recipe = load(f"{LEAST}tokenizer:\n  chat_template_kwargs: {typed}\n")
     assert recipe.tokenizer.chat_template_kwargs == expected
@@ -119,6 +119,7 @@ def test_template_arguments_keep_their_types(load):
     assert load(LEAST, f"tokenizer.chat_template_kwargs={typed}") == recipe
     one = load(LEAST, "tokenizer.chat_template_kwargs.enable_thinking=false")
     assert one.tokenizer.chat_template_kwargs["enable_thinking"] is False
+    assert "in quotes" in refusal(load, LEAST, "tokenizer.chat_template_kwargs={a: 'false'}")
 
 
 def test_mistakes_in_a_mixture_name_the_entry_and_its_line(load):

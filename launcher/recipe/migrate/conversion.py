@@ -61,6 +61,9 @@ class Conversion:
         if value not in (None, "", [], {}):
             self.settings[ours] = theirs, value
 
+    def value(self, ours: str) -> Any:
+        return self.settings[ours][1] if ours in self.settings else None
+
     def carry(self, theirs: str, ours: str, default: Any = None) -> None:
         """`default` is the other tool's, where it is not ours."""
         self.put(ours, self.take(theirs, default), theirs)

@@ -1,5 +1,6 @@
 """Data sets as the other tools name them, turned into entries of `data.path`."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -48,18 +49,23 @@ def located(c: Conversion, options: dict[str, Any], theirs: str) -> list[Entry]:
     if isinstance(files, dict):
         files = files.get(split)
     is_local = os.path.exists(path) or path.endswith(DATA_SUFFIXES)  # noqa: PTH110 (never raises)
-    # Beside data_files, a path without a slash is the name of a format, such as `json`.
-    if HUB_ID.fullmatch(path) and not is_local and ("/" in path or not files):
+    if "/" in path and HUB_ID.fullmatch(path) and not is_local:
         if files:
             c.lost[f"{theirs}.data_files"] = f"all of {path} is read; download the files to pick"
         path = hub_path(path, options.pop("name", None), split)
-    elif files:
+    elif files:  # `path` is then a folder, or a format such as `json`
         if len(listed(files)) > 1 and "limit" in part:
             c.lost[f"{theirs}.split"] = "`limit` counts the rows of each file, not of them all"
-        return [{"path": file, **part} for file in listed(files)]
+        return [{"path": _in_folder(path, str(file)), **part} for file in listed(files)]
     elif split != "train":
         part["split"] = split
     return [{"path": path, **part}] if path else []
+
+
+def _in_folder(folder: str, file: str) -> str:
+    """`load_dataset` looks for data_files in the folder that it is given."""
+    inside = str(Path(folder, file))
+    return inside if glob.glob(inside) else file  # noqa: PTH207 (the pattern may be absolute)
 
 
 def switch_off_unread(entry: Entry, parts: list[str]) -> None:
@@ -95,7 +101,7 @@ def put_evaluation_data(c: Conversion, entries: list[Entry], theirs: str) -> Non
     for entry in entries[:1]:
         c.put("data.eval", entry["path"], theirs)
         for key in entry.keys() - {"path"}:
-            if key == "limit" or entry[key] != c.settings.get(f"data.{key}", (None, None))[1]:
+            if key == "limit" or entry[key] != c.value(f"data.{key}"):
                 c.lost[f"{theirs} {key}"] = f"data.eval is read whole, and has no {key} of its own"
     if others := [str(entry["path"]) for entry in entries[1:]]:
         c.lost[theirs] = f"data.eval takes one data set, so it lacks {', '.join(others)}"

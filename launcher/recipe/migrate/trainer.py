@@ -64,6 +64,13 @@ def put_trainer_settings(c: Conversion, learning_rate: float | None) -> None:
             c.lost["report_to"] = "TensorBoard is offered, and W&B with `report.wandb: PROJECT`"
     if "deepspeed" in c.unread:
         _put_deepspeed(c, c.take("deepspeed"))
+    if str(c.value("run.zero")) == "3":
+        if c.value("method") == "qlora":
+            c.put("run.zero", 2, "deepspeed")
+            c.lost["deepspeed stage"] = "stage 3 cannot shard 4-bit weights, so the stage is 2"
+        elif c.value("train.optimizer"):
+            theirs, _ = c.settings.pop("train.optimizer")
+            c.lost[theirs] = "ZeRO stage 3 has no 8-bit state, so AdamW has 32-bit state"
 
 
 def _put_intervals(c: Conversion, max_steps: float) -> None:
