@@ -17,6 +17,7 @@ from launcher.export.destination import Exported, new_folder
 from launcher.export.rules import Rules
 from launcher.inference.result import read_json, trained_folder
 from launcher.model import adapter as adapters
+from launcher.model.config import text_values
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.byte_level import merges_file
 from launcher.tokenizer.spm import PROTO
@@ -36,7 +37,7 @@ class Kind:
 
 def export_megatron(name: str, out: Path, tensor_parallel: int) -> Exported:
     tokenizer, config, is_converted = _read_tokenizer(name)
-    rows = config.get("text_config", config).get("vocab_size")
+    rows = text_values(config).get("vocab_size")
     rules = Rules(tokenizer)
     expected = _expected(rules, is_converted)
     size, notes = max(rules.tokens) + 1, []

@@ -16,6 +16,10 @@ _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _DIGIT = r"\p{N}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _QWEN2, _LLAMA3 = str(SPLIT_RULES["qwen"]), str(SPLIT_RULES["cl100k"])
+_QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+)
 _TEKKEN = (
     rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
@@ -34,6 +38,8 @@ PRE_TOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "gpt-2": ((_GPT2,), False),
     "smollm": ((_DIGIT, _GPT2), False),
     "qwen2": ((_QWEN2,), False),
+    "qwen35": ((_QWEN35,), False),
+    "gpt-4o": ((str(SPLIT_RULES["o200k"]),), False),
     "llama-bpe": ((_LLAMA3,), True),
     "dbrx": ((_LLAMA3,), False),
     "tekken": ((_TEKKEN,), True),
@@ -74,6 +80,10 @@ class Rules:
         return "merges" in model and not affixes
 
     @property
+    def strips_after_tokens(self) -> bool:
+        return any(token.get("rstrip") for token in self.spec["added_tokens"])
+
+    @property
     def normalizers(self) -> set[str]:
         return {step["type"] for step in steps(self.spec.get("normalizer"))}
 
@@ -89,6 +99,8 @@ class Rules:
                     patterns.append(_DIGIT)
                 case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
                     patterns.append(pattern)
+                case {"behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
+                    patterns.append(pattern)  # the same split, since the patterns match all text
                 case _:
                     return None
         rules = (tuple(patterns), bool(self.spec["model"].get("ignore_merges")))

@@ -57,7 +57,7 @@ def _job_id(result: Result, prompts: list[tuple[str, "array[int]"]], sampling: S
     """A hash of all that decides the answers. Weight files count by their size and time."""
     weights = sorted((result.adapter or result.base).glob("*.safetensors"))
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, weights)]
-    digest = xxhash.xxh3_128(ascii((stamps, result.stop_ids, sampling)))
+    digest = xxhash.xxh3_128(ascii((stamps, result.stop_ids, sampling)).encode())
     for origin, ids in prompts:
         digest.update(ascii((origin, len(ids))).encode() + ids.tobytes())
     return digest.hexdigest()

@@ -239,7 +239,7 @@ def trained_folder(name: str, *, unfinished: bool = False) -> tuple[RunFolder | 
 def _repaired(model: str, settings: TokenizerSettings | None, out: Path, trust: bool) -> Path:
     diagnosis = preflight.inspect(model, settings, trust_remote_code=trust)
     diagnosis.raise_if_refused()
-    findings = preflight.write_repaired(diagnosis, out).findings
+    findings = preflight.write_repaired(diagnosis, out, link_weights=True).findings
     if codes := dict.fromkeys(found.code for found in findings if found.severity == "repair"):
         console.print(f"Using a repaired copy ({', '.join(codes)}). `launch check` says more.")
     if any(found.code == "chat-template" and found.new == "alpaca" for found in findings):

@@ -20,6 +20,7 @@ from tests.export.helpers import (
     END,
     TURN_END,
     edit_json,
+    family_run,
     lively_model,
     llama_ids,
     llama_logits,
@@ -31,6 +32,7 @@ from tests.export.helpers import (
     sentencepiece_model,
     stored_tokenizer,
 )
+from tests.families import FULL, WINDOW, family_model, family_tokenizer
 from tests.tiny import SHARED, SPECIALS, TEMPLATE, sentence, tiny_model
 
 PROMPT = sentence(random.Random(0), 60, 60)
@@ -74,6 +76,60 @@ def test_llama_cpp_gives_the_logits_of_transformers(tmp_path, model_type, settin
     folder = lively_model(tmp_path / "model", model_type, **json.loads(json.dumps(settings)))
     path = convert(folder).paths[0]
     assert logit_error(path, load(folder), stored_tokenizer(folder)) < 1e-3
+
+
+SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": [WINDOW] * 5 + [FULL]}
+GEMMA3_ROPE = {
+    WINDOW: {"rope_type": "default", "rope_theta": 5e3},
+    FULL: {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+}
+GEMMA4_MIXTURE = {  # as 26B-A4B
+    **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    **{"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+}
+LONG_ROPE = {
+    "original_max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+    | {"short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [9.0] * 6},
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3", {}),
+        ("gemma3", SIX_LAYERS | {"query_pre_attn_scalar": 40, "rope_parameters": GEMMA3_ROPE}),
+        ("gemma4", {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0}),
+        ("gemma4", GEMMA4_MIXTURE),
+        ("qwen3_moe", {}),
+        ("qwen3_5", {}),
+        ("qwen3_5_moe", {}),
+        ("mistral3", {}),
+        ("ministral3", {}),
+        ("phi3", {}),
+        ("phi3", LONG_ROPE),
+        ("smollm3", {"num_hidden_layers": 5, "no_rope_layer_interval": 4}),
+    ],
+)
+def test_an_adapter_on_each_family_gives_its_logits_in_llama_cpp(tmp_path, family, settings):
+    adapted = family_run(tmp_path, family, **json.loads(json.dumps(settings)))
+    path = convert(tmp_path / "run").paths[0]
+    ids = llama_ids(path, PROMPT)
+    assert ids == family_tokenizer().encode(PROMPT, add_special_tokens=False)
+    assert len(ids) > 128  # past every window, and the first step of Ministral's temperature
+    expected = logits(adapted, torch.tensor([ids]))[0, -1]
+    error = (llama_logits(path, PROMPT) - expected).abs().max() / expected.abs().max()
+    assert error < (5e-3 if "gemma" in family else 1e-3)  # llama.cpp's GELU is a table in fp16
+
+
+@needs_llama_cpp
+def test_a_hybrid_mixture_in_8_bits(tmp_path):
+    folder = family_model(tmp_path / "model", "qwen3_5_moe", num_experts_per_tok=4)
+    path = convert(folder, "q8_0").paths[0]
+    expected = logits(load(folder), torch.tensor([llama_ids(path, PROMPT)]))[0, -1]
+    assert (llama_logits(path, PROMPT) - expected).abs().max() < 0.1 * expected.abs().max()
 
 
 @needs_llama_cpp
@@ -126,6 +182,11 @@ TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = TEKKEN.replace(r"\p{M}]+|", rf"\p{{M}}]+{CONTRACTION}|").replace(
+    r"\p{M}]*|\p{N}|", rf"\p{{M}}]*{CONTRACTION}|\p{{N}}{{1,3}}|"
+)
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 
 
@@ -136,6 +197,8 @@ GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
         ("gpt-2", GPT2, False),
         ("smollm", pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT2]), False),
         ("qwen2", split(QWEN2), False),
+        ("qwen35", split(QWEN35), False),
+        ("gpt-4o", split(O200K), False),
         ("llama-bpe", split(CL100K), True),
         ("dbrx", split(CL100K), False),
         ("tekken", split(TEKKEN), True),
@@ -146,7 +209,7 @@ def test_the_pre_tokenizer_is_told_from_its_rules(tmp_path, name, pre_tokenizer,
     tokenizer = retrain_tokenizer(folder, pre_tokenizer, ignore_merges=ignore_merges)
     exported, text = convert(folder), f"<|im_start|>{TEXT}<|im_end|>\n"
     assert field(exported.paths[0], "tokenizer.ggml.pre") == name
-    if name == "tekken":
+    if name in ("tekken", "gpt-4o"):
         assert "combining marks" in exported.notes[0]
         text = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
     ids = tokenizer.encode(text).ids
@@ -183,6 +246,22 @@ def test_a_sentencepiece_chat_gets_the_ids_of_training(tmp_path, scheme):
     tokenizer = stored_tokenizer(folder)
     assert llama_ids(path, text) == tokenizer.encode(text).ids
     assert field(path, "tokenizer.ggml.eot_token_id") == tokenizer.token_to_id("<|im_end|>")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("strips", [True, False])
+def test_space_after_a_marker_is_dropped_as_in_training_whatever_the_files_name(tmp_path, strips):
+    source, folder = sentencepiece_folder(tmp_path / "source"), tmp_path / "model"
+    settings = TokenizerSettings(chat_template="chatml", add_tokens=["<|endoftext|>"])
+    write_repaired(inspect(str(source), settings), folder)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    added = [token | {"rstrip": strips and "im_" in token["content"]} for token in added]
+    edit_json(folder / "tokenizer.json", added_tokens=added)
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={})
+    path = tmp_path / ("model.gguf" if strips else "my-phi3.gguf")
+    assert export_model(str(folder), "gguf", path).notes == []
+    text = "<|im_start|>user\nriver<|im_end|>\n<|im_start|>assistant\n"
+    assert llama_ids(path, text) == stored_tokenizer(folder).encode(text).ids
 
 
 @needs_llama_cpp

@@ -1,142 +1,140 @@
 """A model's settings and tensors, under llama.cpp's names and in its layout."""
 
-import math
-import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import gguf
 import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from launcher.export.gguf import Unconvertible
+from launcher.export.gguf.families import FAMILIES, SLIDING, Family, Settings
+from launcher.export.gguf.rope import gguf_rope
 from launcher.export.weights import Model
+from launcher.model.config import parse_config
+from launcher.model.conversion import Conversion
+from launcher.model.shape import ModelShape, model_shape
+from launcher.model.skeleton import decoder_of
 from launcher.model.weights import LazyTensor
 
-FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-OUTER = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-PER_LAYER = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
+SUFFIXES = (".weight", ".bias", ".scale")
+# Parameters that the gguf package knows as parts of a neighbouring layer.
+RESPELT = {
+    "linear_attn.dt_bias": "linear_attn.dt_proj.bias",
+    "router.scale": "router.proj.scale",
+    "router.per_expert_scale": "experts.down_proj.scale",
 }
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    settings: dict[str, Any]  # the keys that start with its name, without it
+    settings: Settings
     tensors: dict[str, LazyTensor]
     notes: list[str]
 
 
-def family_of(config: dict[str, Any]) -> str:
-    if (kind := config.get("model_type")) not in FAMILIES:
-        raise Unconvertible(f"its architecture is {kind}, not one of {', '.join(FAMILIES)}")
-    if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+def family_of(config: dict[str, Any]) -> Family:
+    if (kind := parse_config(config).get_text_config().model_type) not in FAMILIES:
+        known = ", ".join(name.removesuffix("_text") for name in FAMILIES)
+        raise Unconvertible(f"its architecture is {config.get('model_type')}, not one of {known}")
+    # Phi-3 names code in its folder, which transformers has since taken over.
+    if "AutoModelForCausalLM" in (config.get("auto_map") or {}) and kind != "phi3":
         raise Unconvertible("it runs on code of its own (`auto_map` in config.json)")
     return FAMILIES[kind]
 
 
 def gguf_architecture(model: Model) -> Architecture:
-    family = family_of(model.config)
-    config = AutoConfig.for_model(**model.config)  # fills in defaults, and reads old rope keys
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if config.hidden_act not in ("silu", "swish"):
-        raise Unconvertible(f"its activation is {config.hidden_act}, and llama.cpp assumes silu")
-    if family == "qwen2" and head_size * heads != config.hidden_size:
-        raise Unconvertible("llama.cpp's Qwen2 has no `head_dim` of its own")
-    if family == "qwen3" and config.attention_bias:
-        raise Unconvertible("llama.cpp's Qwen3 has no attention bias")
-
-    context, notes = config.max_position_embeddings, []
-    window = getattr(config, "sliding_window", None)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if window and slides and window < context:
-        context = window
-        notes.append(f"llama.cpp has no sliding window here, so the context is set to {window:,}.")
+    family, shape = family_of(model.config), model_shape(model.config)
+    config, layers = shape.text_config, shape.layer_modules
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in family.activations:
+        assumed = family.activations[0]
+        raise Unconvertible(f"its activation is {activation}, and llama.cpp assumes {assumed}")
+    attention = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")][-1]
+    rope_settings, rope_tensors = gguf_rope(config, family, attention.head_dim)
     settings = {
         "vocab_size": config.vocab_size,
-        "context_length": context,
+        "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "block_count": config.num_hidden_layers,
-        "attention.head_count": heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
+        "feed_forward_length": shape.setting("intermediate_size", "moe_intermediate_size"),
+        "block_count": len(layers),
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_attention_heads // attention.num_key_value_groups,
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-        "rope.dimension_count": head_size,
+        **rope_settings,
+        **family.settings(config, layers),
     }
-    tensors = _renamed(model.tensors, config.num_hidden_layers)
-    if family == "llama":
-        for name, tensor in tensors.items():
-            if re.search(r"\.attn_[qk]\.", name):
-                tensors[name] = replace(tensor, load=partial(_interleaved, tensor, head_size))
-    rope_settings, rope_tensors = _rope(config, family, head_size)
-    return Architecture(family, settings | rope_settings, tensors | rope_tensors, notes)
+
+    notes = ["The vision and audio parts are left out."] if shape.tower_parameters else []
+    window = getattr(config, "sliding_window", None)
+    slides = window and SLIDING in (getattr(config, "layer_types", None) or [SLIDING])
+    if (
+        slides
+        and "attention.sliding_window" not in settings
+        and window < settings["context_length"]
+    ):
+        settings["context_length"] = window
+        notes.append(f"llama.cpp has no sliding window here, so the context is set to {window:,}.")
+    if "rope_factors_long.weight" in rope_tensors:
+        notes.append(
+            "llama.cpp picks LongRoPE's factors by --ctx-size, and training by the text's length. "
+            f"For short texts, keep it within {settings['rope.scaling.original_context_length']:,}."
+        )
+    tensors = dict(_tensors(model, shape, family))
+    for name, values in rope_tensors.items():
+        tensors[name] = LazyTensor(tuple(values.shape), values.dtype, values.clone)
+    return Architecture(family.architecture, settings, tensors, notes)
 
 
-def _renamed(tensors: dict[str, LazyTensor], layers: int) -> dict[str, LazyTensor]:
-    renamed = {}
-    for name, tensor in tensors.items():
-        module, _, kind = name.removeprefix("model.").rpartition(".")
-        layer = re.fullmatch(r"layers\.(\d+)\.(.+)", module)
-        if kind == "inv_freq" or (layer and int(layer[1]) >= layers):
-            continue  # transformers does not load these either
-        if module in OUTER:
-            renamed[f"{OUTER[module]}.{kind}"] = tensor
-        elif layer and layer[2] in PER_LAYER:
-            renamed[f"blk.{layer[1]}.{PER_LAYER[layer[2]]}.{kind}"] = tensor
-        else:
-            raise Unconvertible(f"llama.cpp has no place for its tensor {name}")
-    return renamed
+def _tensors(model: Model, shape: ModelShape, family: Family) -> Iterator[tuple[str, LazyTensor]]:
+    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture]
+    names = gguf.get_tensor_name_map(known, len(shape.layer_modules))
+    for name, tensor in _text_parameters(model, shape.model):
+        parts = {name: tensor}
+        if name.endswith("experts.gate_up_proj") and name not in names:
+            experts, rows, columns = tensor.shape
+            half = (experts, rows // 2, columns)
+            parts = {
+                name.replace("gate_up", part): LazyTensor(
+                    half, tensor.dtype, partial(_half, tensor, index)
+                )
+                for index, part in enumerate(("gate", "up"))
+            }
+        for key, part in parts.items():
+            for old, new in RESPELT.items():
+                key = key.replace(old, new)
+            target = names.get_name(key, SUFFIXES)
+            is_stray_bias = name.endswith(".bias") and not family.has_biases
+            if target is None or is_stray_bias:
+                raise Unconvertible(f"llama.cpp has no place for its tensor {name}")
+            if not target.endswith((*SUFFIXES, ".ssm_a")):
+                target += ".weight"
+            # A depthwise convolution is stored as a matrix.
+            size = part.shape[::2] if "conv1d" in target else part.shape
+            load = partial(_converted, family, shape.text_config, target, part, size)
+            yield target, LazyTensor(size, part.dtype, load)
 
 
-def _interleaved(tensor: LazyTensor, head_size: int) -> torch.Tensor:
-    """transformers rotates a head's first half against its second; llama.cpp, neighbours."""
-    halves = tensor.load().unflatten(0, (-1, 2, head_size // 2))
-    return halves.transpose(1, 2).reshape(tensor.shape)
+def _text_parameters(model: Model, skeleton: Any) -> Iterator[tuple[str, LazyTensor]]:
+    """The language model's parameters, named as if there were no wrapper around it."""
+    paths = {module: f"{name}." for name, module in skeleton.named_modules()}
+    decoder, head = paths[decoder_of(skeleton)], paths[skeleton.get_output_embeddings()]
+    for name, tensor in Conversion(skeleton, model.tensors).parameters.items():
+        if name.startswith(decoder):
+            yield f"model.{name.removeprefix(decoder)}", tensor
+        elif name.startswith(head):
+            yield f"lm_head.{name.removeprefix(head)}", tensor
 
 
-def _rope(config: Any, family: str, head_size: int) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
-    rope = config.rope_parameters
-    kind, base = rope["rope_type"], float(rope["rope_theta"])
-    settings: dict[str, Any] = {"rope.freq_base": base}
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise Unconvertible("it rotates only part of each head (`partial_rotary_factor`)")
-    if kind in ("default", "dynamic"):  # dynamic scaling starts only past the context's end
-        return settings, {}
-    if kind == "linear":
-        scaling = {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
-        return settings | scaling, {}
-    if kind == "llama3" and family == "llama":
-        scaled, _ = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
-        divisors = base ** -(torch.arange(0, head_size, 2) / head_size) / scaled
-        tensor = LazyTensor(tuple(divisors.shape), divisors.dtype, lambda: divisors)
-        return settings, {"rope_freqs.weight": tensor}
-    if kind == "yarn":
-        ramp = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)
-        if ramp != (32, 1, True):
-            raise Unconvertible("its YaRN scaling sets `beta_fast`, `beta_slow` or `truncate`")
-        original = rope["original_max_position_embeddings"]
-        factor = float(rope["factor"] or config.max_position_embeddings / original)
-        _, magnitude = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
-        return settings | {
-            "rope.scaling.type": kind,
-            "rope.scaling.factor": factor,
-            "rope.scaling.original_context_length": original,
-            # llama.cpp multiplies this by the paper's magnitude.
-            "rope.scaling.attn_factor": magnitude / (1 + 0.1 * math.log(max(factor, 1))),
-        }, {}
-    raise Unconvertible(f"its rope scaling, {kind}, has no exact match in llama.cpp's {family}")
+def _half(tensor: LazyTensor, index: int) -> torch.Tensor:
+    return tensor.load().chunk(2, dim=1)[index]
+
+
+def _converted(
+    family: Family, config: Any, name: str, tensor: LazyTensor, size: tuple[int, ...]
+) -> torch.Tensor:
+    return family.convert(config, name, tensor.load().reshape(size))

@@ -5,6 +5,7 @@ the real program.
 """
 
 import re
+import string
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -17,10 +18,14 @@ from launcher.export.rules import PRE_TOKENIZERS
 
 Encoder = Callable[[str], list[int]]
 KEPT_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def llama_cpp_encoder(fields: dict[str, Any]) -> Encoder:
-    """`fields` are the `tokenizer.ggml.*` keys, without that prefix. No BOS is added."""
+def llama_cpp_encoder(fields: dict[str, Any], strips: bool = False) -> Encoder:
+    """`fields` are the `tokenizer.ggml.*` keys, without that prefix. No BOS is added.
+
+    With `strips`, white space after a special token is dropped, as llama.cpp does for Phi-3.
+    """
     ids = {token: index for index, token in enumerate(fields["tokens"])}
     whole = [token for token, index in ids.items() if fields["token_type"][index] in KEPT_WHOLE]
     longest_first = sorted(whole, key=len, reverse=True)
@@ -29,7 +34,10 @@ def llama_cpp_encoder(fields: dict[str, Any]) -> Encoder:
 
     def encode(text: str) -> list[int]:
         result = []
-        for position, part in enumerate(splitter.split(text)):
+        parts = splitter.split(text)
+        for position, part in enumerate(parts):
+            if strips and position and position % 2 == 0 and parts[position - 1] not in NEVER_STRIP:
+                part = part.lstrip(string.whitespace)
             if part:
                 result += [ids[part]] if position % 2 else encode_text(part)
         return result

@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from launcher.data import encode_prompt
 from launcher.export.gguf import Unconvertible
-from launcher.export.gguf.emulator import Encoder, llama_cpp_encoder
+from launcher.export.gguf.emulator import NEVER_STRIP, Encoder, llama_cpp_encoder
 from launcher.export.rules import Rules
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.probes import differing_share
@@ -21,8 +21,8 @@ CHAT = [
     {"role": "assistant", "content": "It is 4."},
     {"role": "user", "content": "And twice that?"},
 ]
-# llama.cpp merges SentencePiece tokens by score, and tokenizer.json by pair. The two can part
-# where scores were tied. This is the largest share of tokens in which they may.
+# llama.cpp merges SentencePiece tokens by score, and tokenizer.json by pair. The two can differ
+# where scores were tied. This is the largest share of differing tokens that is accepted.
 TIE_TOLERANCE = 0.02
 
 
@@ -30,6 +30,12 @@ TIE_TOLERANCE = 0.02
 class Vocabulary:
     fields: dict[str, Any]  # the `tokenizer.ggml.*` keys, without that prefix
     notes: list[str]
+    strips: bool  # whether llama.cpp is to drop white space after special tokens
+
+    def model_name(self, wanted: str) -> str:
+        """llama.cpp has no key for `strips`. It looks for Phi-3 in the model's name."""
+        name = re.sub(r"(?i)(phi)-?3", r"\1 3", wanted)
+        return f"{name} (phi3)" if self.strips else name
 
 
 def gguf_vocabulary(tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int]) -> Vocabulary:
@@ -62,6 +68,8 @@ def _tokens(rules: Rules, rows: int, stop_ids: Sequence[int]) -> dict[str, Any]:
                 token += "_"
         elif token == unknown:
             kind = TokenType.UNKNOWN
+        elif "▁" in token and rules.whole_tokens.get(index) is False and not rules.is_byte_level:
+            kind = TokenType.NORMAL  # Gemma's runs of spaces: llama.cpp would print them as ▁
         elif index in rules.whole_tokens:
             is_control = rules.whole_tokens[index] or index in stop_ids
             kind = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
@@ -115,7 +123,8 @@ def _closest(rules: Rules, candidates: list[dict[str, Any]]) -> Vocabulary:
         normalize = rules.tokenizer.backend.normalizer.normalize_str
         plain = {normalize(text): ids for text, ids in plain.items()}
     chats = _chats(rules.tokenizer)
-    encoders = [llama_cpp_encoder(fields) for fields in candidates]
+    strips = rules.strips_after_tokens and set(rules.tokens.values()) >= {"</s>", *NEVER_STRIP}
+    encoders = [llama_cpp_encoder(fields, strips) for fields in candidates]
     wrong = [(_differing(encode, chats), _differing(encode, plain)) for encode in encoders]
     for_chats = min(range(len(wrong)), key=lambda index: tuple(map(len, wrong[index])))
     for_plain = min(range(len(wrong)), key=lambda index: len(wrong[index][1]))
@@ -130,7 +139,7 @@ def _closest(rules: Rules, candidates: list[dict[str, Any]]) -> Vocabulary:
     notes = []
     if "NFC" in rules.normalizers:
         notes.append("llama.cpp does not normalize text: give it composed characters (NFC).")
-    if candidates[0]["pre"] == "tekken":
+    if candidates[0]["pre"] in ("tekken", "gpt-4o"):
         notes.append("llama.cpp splits words at combining marks, as in Hindi; training did not.")
     if wrong_chats:
         notes.append(
@@ -144,7 +153,7 @@ def _closest(rules: Rules, candidates: list[dict[str, Any]]) -> Vocabulary:
             f"llama.cpp splits {share:.2%} of the test texts' tokens otherwise than training did, "
             f"as in {next(iter(wrong_plain))!r}."
         )
-    return Vocabulary(candidates[for_chats], notes)
+    return Vocabulary(candidates[for_chats], notes, strips)
 
 
 def _chats(tokenizer: Tokenizer) -> dict[str, list[int]]:

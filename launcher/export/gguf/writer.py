@@ -20,6 +20,7 @@ from launcher.export.gguf.vocabulary import gguf_vocabulary
 from launcher.export.weights import each_tensor, finite_as, open_model
 from launcher.inference.result import Result
 from launcher.model.weights import LazyTensor
+from launcher.tokenizer.template import with_defaults
 
 KINDS = {
     "fp32": (Kind.F32, LlamaFileType.ALL_F32),
@@ -35,6 +36,7 @@ VALUE_TYPES = {
     str: GGUFValueType.STRING,
     list: GGUFValueType.ARRAY,
 }
+IN_FP32 = ("ffn_gate_inp", "ssm_conv1d")  # routers, and what llama.cpp computes in fp32 only
 QUANTIZE_ROWS = 256
 Digest = tuple[tuple[int, ...], Kind, str]  # a tensor's shape, its type and a hash of its bytes
 
@@ -48,13 +50,15 @@ def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) ->
     matrix_kind, file_type = KINDS[dtype]
     fields: dict[str, Any] = {
         "general.architecture": architecture.name,
-        "general.name": path.stem,
+        "general.name": vocabulary.model_name(path.stem),
         "general.file_type": int(file_type),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{architecture.name}.{key}": value for key, value in architecture.settings.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.fields.items()},
     }
-    for name, template in result.tokenizer.chat_templates.items():
+    # llama.cpp passes its own `enable_thinking`, which would overrule a mere default.
+    for name, source in result.tokenizer.chat_templates.items():
+        template = with_defaults(source, result.prompting.template_kwargs, fixed=True)
         fields["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
     text, notes = modelfile(path.name, result.tokenizer, result.stop_ids, result.prompting.system)
 
@@ -71,7 +75,7 @@ def export_gguf(result: Result, path: Path, modelfile_path: Path, dtype: str) ->
 def _write(
     path: Path, fields: dict[str, Any], tensors: dict[str, LazyTensor], matrix_kind: Kind
 ) -> dict[str, Digest]:
-    kinds = {name: _kind(tensor.shape, matrix_kind) for name, tensor in tensors.items()}
+    kinds = {name: _kind(name, tensor.shape, matrix_kind) for name, tensor in tensors.items()}
     with closing(gguf.GGUFWriter(path, fields["general.architecture"])) as writer:
         for key, value in fields.items():
             if key != "general.architecture":
@@ -109,8 +113,8 @@ def _differences(path: Path, fields: dict[str, Any], written: dict[str, Digest])
     yield from (name for name, digest in written.items() if found.get(name) != digest)
 
 
-def _kind(shape: tuple[int, ...], matrix_kind: Kind) -> Kind:
-    if len(shape) == 1:
+def _kind(name: str, shape: tuple[int, ...], matrix_kind: Kind) -> Kind:
+    if len(shape) == 1 or any(part in name for part in IN_FP32):
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[matrix_kind]
     return matrix_kind if shape[-1] % block == 0 else Kind.F16
@@ -119,5 +123,6 @@ def _kind(shape: tuple[int, ...], matrix_kind: Kind) -> Kind:
 def _encoded(name: str, tensor: torch.Tensor, kind: Kind) -> np.ndarray:
     if kind in FLOATS:
         return finite_as(name, tensor, FLOATS[kind]).view(torch.uint8).numpy()
-    parts = (finite_as(name, rows, torch.float32) for rows in tensor.split(QUANTIZE_ROWS))
-    return np.concatenate([gguf.quantize(rows.numpy(), kind) for rows in parts])
+    parts = tensor.flatten(0, -2).split(QUANTIZE_ROWS)
+    rows = [gguf.quantize(finite_as(name, part, torch.float32).numpy(), kind) for part in parts]
+    return np.concatenate(rows)
