@@ -98,8 +98,9 @@ def find_columns(columns: Iterable[str], mapping: Columns, *, needs_answer: bool
         others = [c for c in free if c not in found["text"] and not _METADATA.fullmatch(plain(c))]
         if "prompt" in found:
             raise _unknown("`text` could be the answer, or the whole example", columns, found)
-        if [plain(column) for column in others] == ["label"] or not needs_answer:
-            shape, found["prompt"], found["response"] = "response", found["text"], others
+        rivals = [name for name in others if re.search("label|class|categ|text", plain(name))]
+        if list(map(plain, rivals)) == ["label"] or not needs_answer:
+            shape, found["prompt"], found["response"] = "response", found["text"], rivals
         elif others:
             raise _text_or_prompt(found["text"][0], others, columns)
     if not needs_answer and shape != "messages":
@@ -111,8 +112,10 @@ def find_columns(columns: Iterable[str], mapping: Columns, *, needs_answer: bool
         raise _unknown("cannot tell which columns hold the prompt and the answer", columns, found)
     for part in SHAPES[shape]:
         if len(found.get(part, ())) > 1:
-            rivals = " and ".join(f"`{column.strip()}`" for column in found[part])
-            raise _unknown(f"{rivals} could each be the {part}", columns, found)
+            problem = f"{' and '.join(f'`{name.strip()}`' for name in found[part])} could each be the {part}"
+            if len({name.strip() for name in found[part]}) == 1:
+                raise UnknownColumns(f"{problem}. Rename or remove one of them in the file.")
+            raise _unknown(problem, columns, found)
     return {part: found[part][0] for part in SHAPES[shape] if found.get(part)}
 
 

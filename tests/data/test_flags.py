@@ -95,7 +95,7 @@ def test_a_column_that_matters_is_refused_until_it_is_ignored_by_name(column, tm
 
 
 def test_a_label_beside_a_text_is_its_answer(tmp_path):
-    rows = [{"id": 1, "text": "My parcel never came", "label": "delivery"}]
+    rows = [{"id": 1, "text": "My parcel never came", "label": "delivery", "notes": "n"}]
     found = exchanges(prepare_rows(tmp_path, rows, system="Sort it.").train)
     assert found == [("Sort it.", "My parcel never came", "delivery")]
 

@@ -180,6 +180,19 @@ def test_a_template_with_no_end_of_turn_gets_eos(tmp_path):
     assert answers(examples) == ["b.<|im_end|>", "d.<|im_end|>"]
 
 
+def test_an_answer_does_not_merge_into_the_last_token_of_its_prompt(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }} ri{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant ri{% endif %}"
+    )
+    tokenizer = tokenizer_of(spec_of("bytes"), template, NAMED)
+    assert len(tokenizer.backend.encode(" river")) == 1
+    chat = [user("a"), assistant("ver"), user("b"), assistant("ver")]
+    sequences = prepare_rows(tmp_path, [{"messages": chat}], tokenizer).train.sequences(0)
+    contexts = [sequence.ids[~sequence.targets].tolist() for sequence in sequences]
+    assert contexts == [encode_prompt(tokenizer, chat[:end]) for end in (1, 3)]
+
+
 def test_rows_with_tools_use_the_template_for_tools(tmp_path):
     for_tools = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}" + TEMPLATES["spaced"]
     extra = {"additional_chat_templates/tool_use.jinja": for_tools.encode()}

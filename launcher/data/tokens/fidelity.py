@@ -68,7 +68,8 @@ class FaithfulTurns:
                 errors.append(error)
             else:
                 return choice
-        raise next((error for error in errors if isinstance(error, Dropped)), errors[0])
+        dropped = [error for error in errors if isinstance(error, Dropped)]
+        raise min(dropped, key=lambda error: len(str(error)), default=errors[0])  # the least lost
 
     def _check(self, chat: Conversation, labels: list[tuple[int, str, str]]) -> None:
         passages = self.turns.passages(chat, lambda _: False)

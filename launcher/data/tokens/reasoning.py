@@ -102,7 +102,8 @@ class ReasoningStyle:
         if prompt.endswith(THINK[0]):  # DeepSeek and OLMo put no line breaks around the block
             return reasoning + (self.between or closer)
         closing = self.between or (f"\n{closer}\n\n" if self.tags == THINK else f"\n{closer}")
-        return ("" if self.is_open(prompt) else f"{opener}\n") + reasoning + closing
+        opening = "" if self.is_open(prompt) else opener + "\n" * closing.startswith("\n")
+        return opening + reasoning + closing
 
     def closes(self, text: str) -> bool:
         return self.tags is not None and self.tags[1] in text

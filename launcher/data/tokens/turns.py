@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -54,6 +55,7 @@ class Turns:
         tokens = [token.content for token in added if token.content.strip()]
         self._token = any_of(text for text in tokens if not is_reasoning_tag(text))
         self._tokens = tuple(tokens)
+        self._encode = partial(tokenizer.backend.encode, add_special_tokens=False)
         exchange = [_said("user", QUESTION), _said("assistant", ANSWER)]
         self.sample = self.render([*exchange, _said("user", QUESTION)], prompt=True)
         self._closing = self._find_closing(exchange, tokenizer.named_tokens.get("eos_token", ""))
@@ -93,18 +95,23 @@ class Turns:
             ):
                 yield Passage(text, tuple(spans), apart)
                 spans = []
-            text, apart = following, self._could_merge(following, span[0])
+            text, apart = following, self._merges(following, span[0])
             spans.append(span)
             if count >= WINDOW and count.bit_count() == 1 and too_long(text):
                 break
         yield Passage(text, tuple(spans), apart)
 
-    def _could_merge(self, text: str, start: int) -> bool:
-        """Whether one token could span the prompt's opening of reasoning and the answer's start."""
-        prompt = text[max(0, start - 64) : start]
-        if not self._reasoning.is_open(prompt):
+    def _merges(self, text: str, start: int) -> bool:
+        """Whether encoding the answer with its prompt would change the prompt's last token.
+
+        A prompt that ends in a space or a line break is meant to run on into the answer, unless
+        it opens reasoning.
+        """
+        end = text[max(0, start - 32) : start]
+        if end.endswith(self._tokens) or (end[-1:].isspace() and not self._reasoning.is_open(end)):
             return False
-        return text[start].isspace() if prompt[-1].isspace() else not prompt.endswith(self._tokens)
+        alone = self._encode(end).ids
+        return self._encode(end + text[start : start + 32]).ids[: len(alone)] != alone
 
     def _by_windows(self, chat: Conversation) -> Passage | None:
         """The same result in linear time, for a template that leaves history alone.
