@@ -128,7 +128,7 @@ def main() -> int:
                 failed |= subprocess.call(command, env=os.environ | {"LAUNCH_TEST_GPU": "1"})
             elif part == "full":
                 if not options.rehearse:
-                    failed |= subprocess.call([sys.executable, "-m", "benchmarks.offload"])
+                    failed |= subprocess.call([sys.executable, "-m", "benchmarks.offload", "card"])
             else:
                 shape = "narrow" if options.rehearse else SHAPE_OF.get(part, "7b")
                 if not (model := Path(scratch, shape)).exists():

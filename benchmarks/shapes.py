@@ -52,7 +52,9 @@ def write_model(folder: Path, name: str, tokenizer: str | None = None, device: s
     """`tokenizer` is a Hub id. Without one the model gets the tests' own, of 320 tokens."""
     import torch
     from huggingface_hub import hf_hub_download
+    from transformers import logging
 
+    logging.disable_progress_bar()
     model_type, settings = SHAPES[name]
     if tokenizer:
         settings = settings | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
