@@ -71,7 +71,7 @@ class _HeadLoss(torch.autograd.Function):
             total += losses.sum()
             if not training:
                 continue
-            grad_x.copy_(kernels.linear(grad, weight.t()))
+            grad_x.copy_(kernels.product(grad, weight))
             if grad_weight is not None:
                 kernels.add_product(grad_weight, grad.t(), x / HEADROOM)
             if grad_bias is not None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from launcher.train.layers.compiler import fused
 
+FEWEST_FOR_ONEDNN = 4096  # elements. Below this, setting up a product costs more than computing it
+
 
 @cache
 def _onednn_is_faster() -> bool:
@@ -20,7 +22,7 @@ def _onednn_is_faster() -> bool:
 
 
 def _use_onednn(rows: Tensor) -> bool:
-    fits = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() > 0
+    fits = rows.dtype is torch.float32 and rows.is_cpu and rows.numel() >= FEWEST_FOR_ONEDNN
     return fits and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
@@ -32,13 +34,15 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(rows, weight, bias)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return linear(left, right.t()) if _use_onednn(left) else torch.mm(left, right)
+
+
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, in place where there is a total."""
     if total is None:
-        return linear(left, right.t())
-    if _use_onednn(left):
-        return total.add_(linear(left, right.t()))
-    return total.addmm_(left, right)
+        return product(left, right)
+    return total.add_(product(left, right)) if _use_onednn(left) else total.addmm_(left, right)
 
 
 def _inverse_rms(wide: Tensor, eps: float) -> Tensor:

@@ -205,14 +205,14 @@ class _Project(torch.autograd.Function):
         grad = grad.contiguous()
         grad_x = grad_low = None
         if layers.adapters:
-            grad_low = kernels.linear(grad, up.t()).mul_(layers.scale)
+            grad_low = kernels.product(grad, up).mul_(layers.scale)
         results: list[Tensor | None]
         if ctx.needs_input_grad[1] or layers.prelude.trained:
             if layers.int8:
                 grad_x = layers.int8.backward(grad)
                 grad_x = grad_x if grad_low is None else grad_x.addmm_(grad_low, down)
             else:
-                grad_x = None if grad_low is None else kernels.linear(grad_low, down.t())
+                grad_x = None if grad_low is None else kernels.product(grad_low, down)
                 grad_x = kernels.add_product(grad_x, grad, layers.weight(grad))
             x, *results = layers.prelude.backward(grad_x, source)
             del grad_x
@@ -220,9 +220,9 @@ class _Project(torch.autograd.Function):
             x, results = layers.prelude.forward(source), [None]
 
         if layers.trained:
-            results += kernels.linear(grad.t(), x.t()).split(layers.widths)
+            results += kernels.product(grad.t(), x).split(layers.widths)
             results += grad.sum(0).split(layers.widths) if layers.biases else []
         if grad_low is not None:
-            results += kernels.linear(grad_low.t(), x.t()).chunk(len(layers.columns))
-            results += layers.blocks_of(kernels.linear(grad.t(), low.t()))
+            results += kernels.product(grad_low.t(), x).chunk(len(layers.columns))
+            results += layers.blocks_of(kernels.product(grad.t(), low))
         return None, *results
