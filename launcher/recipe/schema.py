@@ -118,7 +118,7 @@ class LoraSettings(Section):
     dropout: Share = 0.0
     """Dropout on an adapter's input. Above 0, shared prefixes and fused layers are not used."""
     targets: Literal["all-linear"] | Names = "all-linear"
-    """Every linear layer but the head, or a list of module names such as `[q_proj, v_proj]`."""
+    """Every linear layer and expert but the head and routers, or names like `[q_proj, v_proj]`."""
 
 
 class TokenizerSettings(Section):

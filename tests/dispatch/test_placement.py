@@ -89,6 +89,19 @@ def test_the_jobs_gpus_are_counted_whatever_their_type(gres, count):
         assert slurm.allocated_gpus() == count
 
 
+def test_srun_inherits_no_binding_that_newer_releases_of_slurm_export():
+    job = "SLURM_JOB_ID=5 SLURM_JOB_NUM_NODES=2 SLURM_GPUS_ON_NODE=4"
+    per_task = "SLURM_TRES_BIND=gres/gpu:per_task:1 SLURM_TRES_PER_TASK=gres/gpu:1"
+    with (
+        environment(f"{job} {per_task} SLURM_NTASKS_PER_GPU=1 SRUN_CPUS_PER_TASK=2"),
+        patch.object(slurm, "ask", return_value="JOB_GRES=gpu:8"),
+        patch("subprocess.Popen") as srun,
+    ):
+        slurm.run_on_nodes(["true"], signals=None)
+    assert "--gpus=8" in srun.call_args.args[0]
+    assert srun.call_args.kwargs["env"] == dict(pair.split("=") for pair in job.split())
+
+
 def test_a_broken_collective_is_not_blamed_for_the_failure_that_broke_it():
     broken, full = Outcome("crash", "Connection closed", time=1), Outcome("mistake", "full", time=2)
     assert root_cause([broken, full]) is full

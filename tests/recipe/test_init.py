@@ -168,7 +168,8 @@ def test_from_trl(capsys):
 
 
 LEAST = (
-    "base_model: org/model\nadapter: lora\nlora_target_linear: true\ndatasets: [{path: a.jsonl}]\n"
+    "base_model: org/model\nadapter: lora\nlora_target_linear: true\n"
+    "datasets: [{path: a.jsonl, type: chat_template}]\n"
 )
 FACTORY_V1 = """
 model: org/model
@@ -205,7 +206,7 @@ datasets:
   - {path: json, data_files: b.jsonl, weight: 0.5,
      type: {field_instruction: q, field_output: a, system_prompt: Be brief., format: "Q: {q}"}}
   - {path: org/c, name: en, split: "dev[:20%]", type: completion}
-test_datasets: [{path: org/a, split: train}]
+test_datasets: [{path: org/a, split: train, type: chat_template}]
 """
     recipe, lost = converted(f"base_model: m{data_sets}", capsys)
     columns = {"prompt": "q", "response": "a"}
@@ -233,13 +234,13 @@ def test_max_samples_counts_in_each_data_set_and_unread_columns_stay_unread(caps
 
 
 def test_a_prompt_that_differs_is_named(capsys):
-    recipe, lost = converted(LEAST.replace("a.jsonl", "a.jsonl, type: alpaca"), capsys)
+    recipe, lost = converted(LEAST.replace("chat_template", "alpaca"), capsys)
     assert (recipe.tokenizer.chat_template, lost) == ("alpaca", {"datasets[0].type"})
     assert "### Input:" in Path("recipe.yaml").read_text()
 
 
 def test_an_alpaca_data_set_does_not_force_its_prompt_on_the_chats_beside_it(capsys):
-    both = "a.jsonl, type: alpaca}, {path: b.jsonl, type: chat_template"
+    both = "b.jsonl, type: alpaca}, {path: a.jsonl"
     recipe, lost = converted(LEAST.replace("a.jsonl", both), capsys)
     assert (recipe.tokenizer.chat_template, lost) == ("auto", {"datasets[0].type"})
 
@@ -315,6 +316,12 @@ def test_what_stage_3_cannot_do_is_named_and_not_left_to_fail(capsys, adapter, e
     assert ((recipe.run.zero, recipe.train.optimizer), named) == (expected, {lost})
 
 
+def test_targets_among_the_experts_join_the_others(capsys):
+    both = "lora_target_modules: [q_proj]\nlora_target_parameters: [experts.down_proj]"
+    recipe, _ = converted(LEAST.replace("lora_target_linear: true", both), capsys)
+    assert recipe.lora.targets == ["q_proj", "experts.down_proj"]
+
+
 def test_switching_off_what_the_other_tool_has_on_is_a_difference(capsys):
     _, lost = converted(f"{TRL}completion_only_loss: false\nuse_dora: false", capsys)
     assert lost == {"completion_only_loss", "push_to_hub"}
@@ -325,7 +332,7 @@ def test_switching_off_what_the_other_tool_has_on_is_a_difference(capsys):
     [
         *(f"{LEAST}{line}" for line in ("rl: dpo", "reward_model: true", "kd_trainer: true")),
         f"{LEAST}pretraining_dataset: org/web",
-        LEAST.replace("a.jsonl", "a.jsonl, type: bradley_terry.chat_template"),
+        LEAST.replace("chat_template", "bradley_terry.chat_template"),
         *(FACTORY.replace("stage: sft", line) for line in ("stage: dpo", "do_predict: true")),
         FACTORY.replace("mine", "pairs"),
         f"{FACTORY}export_dir: merged",

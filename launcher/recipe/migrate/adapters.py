@@ -68,7 +68,8 @@ def _put_pattern(c: Conversion, key: str, pattern: str) -> None:
 def _spell_out_groups(pattern: str) -> list[str]:
     """`(q|v)_proj` and `[qv]_proj` become `q_proj` and `v_proj`."""
     pattern = re.sub(r"\[([a-z]+)\]", lambda found: f"({'|'.join(found[1])})", pattern)
-    done, waiting = [], [pattern]
+    done: list[str] = []
+    waiting = [pattern]
     for _ in range(MOST_SPELLINGS):
         if not waiting:
             return done

@@ -76,10 +76,26 @@ def _put_method(c: Conversion) -> None:
         c.lost["adapter"] = f"{adapter} is not offered, so this recipe uses LoRA"
     if adapters.put_method(c, bool(adapter), c.flag("load_in_4bit") or adapter == "qlora"):
         adapters.put_lora(c, "lora_r", 8, 16, 0)
-        if not c.flag("lora_target_linear"):
-            adapters.put_targets(c, "lora_target_modules")
-        elif re.search("embed|lm_head", c.text_of("lora_target_modules")):
+        _put_targets(c)
+
+
+def _put_targets(c: Conversion) -> None:
+    experts = names(c.take("lora_target_parameters"))
+    if experts:
+        c.lost["lora_target_parameters"] = (
+            "these get adapters, but an expert's rank is lora.rank over the experts per token"
+        )
+    if c.flag("lora_target_linear"):
+        if re.search("embed|lm_head", c.text_of("lora_target_modules")):
             c.lost["lora_target_modules"] = "all-linear leaves out the embeddings and the head"
+        if not experts:
+            c.note("In a mixture of experts, `lora.targets: all-linear` adapts the experts too.")
+    elif experts and "lora_target_modules" not in c.unread:
+        c.put("lora.targets", experts, "lora_target_parameters")
+    else:
+        adapters.put_targets(c, "lora_target_modules")
+        if modules := c.value("lora.targets"):
+            c.put("lora.targets", modules + experts, "lora_target_modules")
 
 
 def _put_data(c: Conversion) -> None:
@@ -127,6 +143,8 @@ def _prompt_of(
         c.refuse(f"{theirs}.type", str(kind))
     if "field_rejected" in options:
         c.refuse(f"{theirs}.field_rejected", "preference tuning")
+    if "type" not in options:
+        c.lost[f"{theirs}.type"] = "is not set, so Axolotl read token ids; here rows must be text"
     if kind == "alpaca":
         return "alpaca", ""
     if kind in ("chat_template", "sharegpt"):
