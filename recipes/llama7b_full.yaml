@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
-# Every weight of LLaMA-7B, on one 24 GB card. ZeRO-2 keeps the optimizer in host memory, which
-# takes well over 100 GiB of it, and a checkpoint takes 94 GB of disk.
+# Every weight of LLaMA-7B, on one 24 GB card, with the optimizer in host memory. With 8-bit moments
+# that takes 56 GiB, and a checkpoint 38 GiB of disk. From 93 GiB on, exact AdamW is used instead.
 model: huggyllama/llama-7b
 output: runs/llama7b-full
 method: full

@@ -31,6 +31,11 @@ def show_plan(plan: Plan) -> None:
     else:
         lines["Per worker"] = _memory(plan.device_memory, None)
     lines["Host memory"] = _memory(plan.host_memory, hardware.host_memory)
+    if hardware.gpus and choices.offload and job.fewest_micro_batches > 1:
+        lines["Slow"] = (
+            f"each micro-batch moves {size(4 * job.trained // job.world_size)} of gradients to "
+            "the host and back. train.gradient_accumulation=auto trains the same, in fewer"
+        )
     lines["Disk"] = f"{size(plan.disk_bytes)}, at {size(plan.checkpoint_bytes)} a checkpoint"
     console.print("Plan", style="bold")
     for label, text in lines.items():

@@ -1,5 +1,7 @@
 """From a plan to an engine that is ready for its next step."""
 
+import atexit
+import ctypes
 import gc
 from pathlib import Path
 
@@ -58,7 +60,7 @@ def start_engine(
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
         plan = capture_graphs(objective, plan, ranks.device)
-        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache, which the trial filled
+        _release_free_memory()
         engine: Engine = (LeanEngine if plan.is_lean else ZeroEngine)(objective, plan, ranks)
     else:  # sharded weights work through the engine only, and it cannot recover from a failure
         engine = ZeroEngine(objective, plan, ranks)
@@ -69,4 +71,11 @@ def start_engine(
     if checkpoint:
         load_optimizer(engine, checkpoint)
     gc.freeze()  # else each full collection walks all that the libraries made, in mid-step
+    atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
     return engine, plan
+
+
+def _release_free_memory() -> None:
+    """NCCL and the optimizer's state cannot use what the trials left in the allocators' caches."""
+    torch.cuda.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
