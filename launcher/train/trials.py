@@ -14,7 +14,7 @@ from launcher.plan.planner import Plan, replan
 from launcher.plan.split import Group
 from launcher.train.engine.ranks import Ranks
 from launcher.train.layers.graphs import Capacity, Graphs
-from launcher.train.layers.packing import micro_batch
+from launcher.train.layers.packing import MicroBatch, micro_batch
 from launcher.train.objective import Objective
 from launcher.train.self_check import Note, all_targets
 
@@ -111,10 +111,16 @@ def capture_graphs(objective: Objective, plan: Plan, device: torch.device) -> Pl
         return plan
     work = plan.job.workload
     keys = choices.share_prefixes * choices.micro_batch_keys / choices.micro_batch_tokens
-    spans = 2 * ceil(work.sequences / plan.job.world_size) + 2
+    spans = 2 * ceil(work.sequences / plan.job.world_size) + ceil(sizes[-1] / work.longest)
     capacities = [Capacity(size, ceil(size * keys), spans, work.longest) for size in sizes]
     adapters = objective.adapters.to(objective.dtype)
     sample = micro_batch([], choices.limits, device)
+
+    def decoder(adapters: Tensor, batch: MicroBatch) -> Tensor:
+        # The views lent last keep the warm-up's autograd nodes alive, and with them its stream.
+        objective.bank.lend(adapters.detach())
+        return objective.hidden_states(adapters, batch)
+
     torch.cuda.empty_cache()
-    objective.graphs = Graphs(objective.hidden_states, adapters, sample, capacities)
+    objective.graphs = Graphs(decoder, adapters, sample, capacities)
     return replace(plan, choices=replace(choices, graph_sizes=sizes))

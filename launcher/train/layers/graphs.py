@@ -58,12 +58,12 @@ class Graphs:
     ) -> None:
         """Only one graph runs at a time, so they share their memory. The largest claims it."""
         pool = torch.cuda.graph_pool_handle()
-        shared = adapters.detach().clone().requires_grad_()
+        shared = adapters.detach().clone()
         self.graphs = {}
         for capacity in sorted(capacities, key=lambda each: -each.tokens):
             self.graphs[capacity] = torch.cuda.make_graphed_callables(
                 partial(_on_padded, decoder, sample, capacity),
-                (shared, *capacity.padded(sample)),
+                (shared.detach().requires_grad_(), *capacity.padded(sample)),
                 num_warmup_iters=1,
                 pool=pool,
             )
