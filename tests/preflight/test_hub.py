@@ -19,10 +19,10 @@ TOKEN = "hf_not_a_real_token"
 INSPECT = """
 import json, sys
 from launcher.preflight import inspect
-found = {
-    model: inspect(model, download_weights="small" not in model, must_train=True, avoid_torch=True).to_json()
-    for model in sys.argv[1:]
-}
+options = {"must_train": True, "avoid_torch": True}
+found = {}
+for name in sys.argv[1:]:
+    found[name] = inspect(name, download_weights="small" not in name, **options).to_json()
 print(json.dumps(found))
 """
 
