@@ -59,7 +59,7 @@ def start_engine(
     if plan.choices.zero < 3:
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
-        plan = capture_graphs(objective, plan, ranks.device)
+        plan = capture_graphs(objective, plan, ranks.device, note)
         _release_free_memory()
         engine: Engine = (LeanEngine if plan.is_lean else ZeroEngine)(objective, plan, ranks)
     else:  # sharded weights work through the engine only, and it cannot recover from a failure

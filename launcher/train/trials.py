@@ -16,7 +16,7 @@ from launcher.train.engine.ranks import Ranks
 from launcher.train.layers.graphs import Capacity, Graphs
 from launcher.train.layers.packing import MicroBatch, micro_batch
 from launcher.train.objective import Objective
-from launcher.train.self_check import Note, all_targets
+from launcher.train.self_check import TOLERANCES, Note, all_targets
 
 TIGHTER = 0.9
 # From torch's CPU allocator, oneDNN, cuBLAS, C++, and the CUDA runtime, its driver and Triton.
@@ -103,7 +103,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return known or any(sign in str(error).lower() for sign in OUT_OF_MEMORY)
 
 
-def capture_graphs(objective: Objective, plan: Plan, device: torch.device) -> Plan:
+def capture_graphs(objective: Objective, plan: Plan, device: torch.device, note: Note) -> Plan:
     """The plan, with the sizes that now have a CUDA graph."""
     sizes, choices = graph_sizes(plan.job, plan.choices, plan.peak), plan.choices
     trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
@@ -121,6 +121,20 @@ def capture_graphs(objective: Objective, plan: Plan, device: torch.device) -> Pl
         objective.bank.lend(adapters.detach())
         return objective.hidden_states(adapters, batch)
 
+    # Two short sequences that begin alike, so that most of the smallest graph is padding.
+    ids = np.arange(min(24, work.longest), dtype=np.int32)
+    group = [all_targets(ids), all_targets(np.append(ids[:2], ids[:2] + 1))]
+    batch = micro_batch(group, choices.limits, device)
+    expected = torch.autograd.grad(objective(batch), objective.adapters)[0]
     torch.cuda.empty_cache()
-    objective.graphs = Graphs(decoder, adapters, sample, capacities)
-    return replace(plan, choices=replace(choices, graph_sizes=sizes))
+    try:
+        objective.graphs = Graphs(decoder, adapters, sample, capacities)
+        found = torch.autograd.grad(objective(batch), objective.adapters)[0]
+        if (found - expected).norm() <= TOLERANCES[choices.precision][1] * expected.norm():
+            return replace(plan, choices=replace(choices, graph_sizes=sizes))
+        reason = "they change the gradient"
+    except RuntimeError as error:  # such as a model's own code that waits for the GPU
+        reason = str(error).splitlines()[0]
+    objective.graphs = None
+    note(f"Not using CUDA graphs: {reason}")
+    return plan

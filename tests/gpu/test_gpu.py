@@ -82,7 +82,7 @@ def test_cuda_graphs_change_no_gradient(tmp_path, recomputed):
         return torch.stack([torch.autograd.grad(loss, objective.adapters)[0] for loss in losses])
 
     expected = gradients()
-    assert capture_graphs(objective, plan, torch.device("cuda")).choices.graph_sizes
+    assert capture_graphs(objective, plan, torch.device("cuda"), print).choices.graph_sizes
     objective.hidden_states = None  # so that only a graph can serve
     assert ((gradients() - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()
 
