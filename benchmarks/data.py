@@ -1,6 +1,6 @@
 """Preparing data: beside TRL, at scale, on a long conversation, and from the cache.
 
-    python -m benchmarks.data GSM8K.jsonl [--scale]
+    python -m benchmarks.data GSM8K.jsonl [--scale | --preview]
 
 The file needs `question` and `answer` columns. Its rows are repeated up to the count wanted, each
 with its own number in both texts, so that no row equals another. Imports and loading the tokenizer
@@ -10,7 +10,10 @@ are outside the timings of both tools; reading the file and writing the result a
 import argparse
 import json
 import multiprocessing
+import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -47,6 +50,7 @@ def write_rows(path, source, count):
 
 
 def ours(path, files, folder):
+    os.environ["LAUNCH_CACHE"] = tempfile.mkdtemp(dir=folder.parent)  # empty, so that it misses
     tokenizer = Tokenizer(files)
     tokenizer.backend.encode("")
     settings = DataSettings(path=str(path))
@@ -99,6 +103,35 @@ def measure(title, tool, *arguments):
     return seconds
 
 
+def preview_and_plan(source, count, work):
+    """As a user runs them: how soon a preview shows examples, and whether work is done twice."""
+    write_rows(work / "rows.jsonl", source, count)
+    recipe = {"model": MODEL, "output": "run", "data": {"path": "rows.jsonl"}}
+    (work / "recipe.yaml").write_text(json.dumps(recipe | {"train": {"max_steps": 1}}))
+
+    def run(cache, *arguments):
+        command = [sys.executable, "-m", "launcher", *arguments, "recipe.yaml"]
+        environment = os.environ | {"LAUNCH_CACHE": str(work / cache)}
+        start = time.perf_counter()
+        with subprocess.Popen(
+            command, cwd=work, env=environment, stdout=subprocess.PIPE, text=True
+        ) as process:
+            shown = [time.perf_counter() - start for line in process.stdout if line[:2] == "──"]
+        assert process.returncode == 0
+        examples = f", its examples shown after {shown[-1]:.1f} s" if shown else ""
+        print(f"launch {arguments[0]}: {time.perf_counter() - start:.1f} s{examples}", flush=True)
+        (ids,) = (work / cache).glob("data/*/ids.bin")
+        return ids.stat().st_ino, ids.stat().st_mtime_ns
+
+    run("for-preview", "preview")
+    planned = run("for-plan", "plan")
+    summary = next((work / "for-plan").glob("data/*/summary.json"))
+    # A cache is touched when it is used.
+    used = summary.parent.stat().st_mtime_ns
+    reused = run("for-plan", "run") == planned and summary.parent.stat().st_mtime_ns > used
+    print(f"The launch after the plan {'tokenized nothing' if reused else 'tokenized again'}.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", type=Path, help="JSONL with question and answer, such as GSM8K")
@@ -111,7 +144,14 @@ def main():
         metavar="ROWS",
         help="also prepare this many rows (100,000), and ten times as many; takes minutes",
     )
+    parser.add_argument(
+        "--preview", action="store_true", help="only time preview, plan and launch on 200,000 rows"
+    )
     options = parser.parse_args()
+    if options.preview:
+        with tempfile.TemporaryDirectory() as scratch:
+            preview_and_plan(options.source, 200_000, Path(scratch))
+        return
     files = dict(inspect(MODEL, TokenizerSettings(), download_weights=False).tokenizer.files)
     qwen3 = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja"
 

@@ -112,7 +112,8 @@ def find_columns(columns: Iterable[str], mapping: Columns, *, needs_answer: bool
         raise _unknown("cannot tell which columns hold the prompt and the answer", columns, found)
     for part in SHAPES[shape]:
         if len(found.get(part, ())) > 1:
-            problem = f"{' and '.join(f'`{name.strip()}`' for name in found[part])} could each be the {part}"
+            listed = " and ".join(f"`{name.strip()}`" for name in found[part])
+            problem = f"{listed} could each be the {part}"
             if len({name.strip() for name in found[part]}) == 1:
                 raise UnknownColumns(f"{problem}. Rename or remove one of them in the file.")
             raise _unknown(problem, columns, found)

@@ -4,6 +4,7 @@ from launcher.errors import LaunchError
 
 MAX_ROW = 2**24  # characters
 MAX_MESSAGES = 5000
+MAX_EPOCH = 10**8  # examples, once weights have repeated them
 MAX_NESTING = 100
 MAX_EXPANSION = 500  # times the compressed size
 FREE_EXPANSION = 2**24  # bytes that any file may expand to

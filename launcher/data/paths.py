@@ -33,7 +33,9 @@ def entries_of(settings: DataSettings) -> list[DataEntry]:
     listed = settings.path if isinstance(settings.path, list) else [settings.path]
     entries = [DataEntry(path=entry) if isinstance(entry, str) else entry for entry in listed]
     shared = {"split": settings.split, "columns": settings.columns, "system": settings.system}
-    return [DataEntry(**shared | entry.model_dump(exclude_none=True)) for entry in entries]
+    return [
+        DataEntry.model_validate(shared | entry.model_dump(exclude_none=True)) for entry in entries
+    ]
 
 
 def local_files(settings: DataSettings) -> dict[str, list[Path]]:
@@ -122,7 +124,7 @@ def _outside_runs(paths: list[Path], root: Path) -> list[Path]:
 
 def _is_clutter(name: Path) -> bool:
     hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts)
-    return hidden or name.name in METADATA
+    return hidden or name.name in METADATA or name.match("cache-*.arrow")  # both of `datasets`
 
 
 def _in_order(paths: list[Path]) -> list[Path]:

@@ -19,6 +19,7 @@ from launcher.data.cache import NOTES, TOKENIZER, CacheWriter, Dataset, Sequence
 from launcher.data.display import SKIPPED, counting
 from launcher.data.formats.rows import DataFile
 from launcher.data.holdout import first_copies, held_out_share, related_groups
+from launcher.data.limits import MAX_EPOCH
 from launcher.data.mixture import Mixture, Part
 from launcher.data.tokens.examples import Example, ExampleMaker
 from launcher.data.tokens.markers import BREAK
@@ -159,6 +160,11 @@ class _Builder:
         train, held_out = self._divide(ends[-1], settings.eval, seed)
         counts = np.diff(np.searchsorted(train, [0, *ends])).tolist()
         weights = [part.weight for part in mixture.train]
+        if np.dot(counts, weights) > max(MAX_EPOCH, len(train)):
+            raise LaunchError(
+                f"data.path: its weights make an epoch of over {MAX_EPOCH:,} examples. A weight is "
+                "how often an epoch takes each row, so lower them."
+            )
         notes = self._note_counts.items()
         summary = summary | {
             "files": mixture.reader.files,
@@ -212,10 +218,10 @@ class _Builder:
         else:
             held_out = held_out_share(groups, evaluation, seed)
         leaked = ~held_out & np.isin(groups, groups[held_out])
-        for example in examples[leaked]:
+        for example in examples[leaked].tolist():
             self._note(cache.origin(example), "in the evaluation data", "it is only evaluated on")
         firsts = first_copies(digests)
-        for example in examples[(firsts != examples) & ~leaked & ~leaked[firsts]]:
+        for example in examples[(firsts != examples) & ~leaked & ~leaked[firsts]].tolist():
             self._note(
                 cache.origin(example), "duplicate", f"same as {cache.origin(firsts[example])}"
             )

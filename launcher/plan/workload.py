@@ -34,12 +34,12 @@ def first_steps(recipe: Recipe, dataset: Dataset, most: int) -> Iterator[Group]:
 
 def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
     steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
-    rows = []
+    sampled = []
     for step in first_steps(recipe, dataset, SAMPLED_STEPS):
         group = in_order(step, Limits(0, 0, share_prefixes=True, padded=False))
         tokens = sum(len(inputs_of(sequence)) for sequence in group)
-        rows.append((len(group), tokens, sum(shared_lengths(group))))
-    table = np.array(rows)
+        sampled.append((len(group), tokens, sum(shared_lengths(group))))
+    table = np.array(sampled)
     sequences, tokens, shared = table.mean(axis=0).tolist()
     spread = max(table[:, 1].max() / tokens, (table[:, 1] - table[:, 2]).max() / (tokens - shared))
     longest = max(part.longest_sequence for part in (dataset.train, dataset.eval) if part)

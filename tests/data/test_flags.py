@@ -72,6 +72,7 @@ HALF = [{"type": "text", "text": "a", "train": False}, {"type": "text", "text": 
         (chat(user("q"), assistant(["red", "green"])), "is the list ['red'"),
         (chat(user("q"), assistant([{"text": "Rome", "label": "place"}])), "is the list"),
         (chat(user("q"), assistant("", tool_calls=[{"name": "f", "kw": {"a": 1}}])), "has `kw`"),
+        (chat(user("q"), assistant("a")) | {"reasoning": "why"}, "`reasoning` is not in its"),
         (chat(user("q")) | {"response": "a"}, "`response` may be that answer"),
     ],
 )

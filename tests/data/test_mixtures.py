@@ -63,6 +63,8 @@ def test_an_entrys_settings_are_never_passed_over(tmp_path):
         prepare(tmp_path, [{"path": chats, "columns": {"prompt": "typo"}}, texts])
     with pytest.raises(LaunchError, match="no place for a system prompt"):
         prepare(tmp_path, [chats, {"path": texts, "system": "s"}])
+    with pytest.raises(LaunchError, match="weights make an epoch of over"):
+        prepare(tmp_path, [{"path": chats, "weight": 1e12}])
     (line,) = prepare(tmp_path, [chats, texts], limit=1).summary["left_out"]
     assert line.endswith("b.jsonl: the row limit was reached before it")
 

@@ -44,6 +44,7 @@ SHAPES = [
     ({"prompt": "q", "completion": "a"}, ("q", "a")),
     ({"System Prompt": "s", " Questions": "q", "ANSWER": "a"}, ("s", "q", "a")),
     ({"prompt": "x", "messages": [SYSTEM, user("q"), assistant("a")]}, ("s", "q", "a")),
+    ({"input": "q", "reasoning": "off", "messages": [user("q"), assistant("a")]}, ("q", "a")),
     ({"messages": [user(PARTS), assistant("a")]}, ("qr", "a")),
     ({"messages": json.dumps([user("q"), assistant("a")])}, ("q", "a")),
     ([user("q"), assistant("a")], ("q", "a")),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.data.columns import PARTS, UnknownColumns, find_columns, plain, quoted
-from launcher.data.conversation.flags import is_trained
+from launcher.data.conversation.flags import as_switch, is_trained
 from launcher.data.conversation.messages import ROLE_FIELDS, answer, join_calls, read_message
 from launcher.data.conversation.tools import link_calls, read_tools
 from launcher.data.conversation.values import BadRow, Message, as_list, as_text, is_empty, parsed
@@ -30,8 +30,8 @@ def read_conversation(row: MappedRow, *, needs_answer: bool = True) -> Conversat
     own = [tool for turn in turns for tool in turn.pop("tools", ()) if tool not in listed]
     tools = read_tools(listed + own) if listed or own else []
     turns = join_calls([t for t in turns if t["role"] != "system" or t["content"].strip()])
-    if needs_answer and "messages" in parts and turns and turns[-1]["role"] == "user":
-        _refuse_answer_beside_messages(row)
+    if "messages" in parts and turns:
+        _check_beside_messages(row, turns, needs_answer)
 
     own_system = as_text(parts.get("system"), "system prompt")
     if turns and turns[0]["role"] == "system":
@@ -50,15 +50,29 @@ def read_conversation(row: MappedRow, *, needs_answer: bool = True) -> Conversat
     return Conversation(turns, answers, tools or None, _template_kwargs(parts, row))
 
 
-def _refuse_answer_beside_messages(row: MappedRow) -> None:
+def _check_beside_messages(row: MappedRow, turns: list[Message], needs_answer: bool) -> None:
+    """Other parts of an example may stand beside the messages only as copies of what they say."""
     for name in row.unused:
-        if PARTS.get(plain(name)) == "response" and not is_empty(row.cells[name]):
-            messages = quoted(row.columns["messages"])
+        part, value = PARTS.get(plain(name)), row.cells[name]
+        if is_empty(value):
+            continue
+        ignore = f"`data.columns: {{ignore: {quoted(name)}}}`"
+        is_answer = part == "response" or plain(name) == "chosen"
+        if is_answer and needs_answer and turns[-1]["role"] == "user":
             raise BadRow(
                 f"its last message has no answer, and `{name}` may be that answer. If so, set "
-                f"`data.columns: {{prompt: {messages}, response: {quoted(name)}}}`; "
-                f"if not, `data.columns: {{ignore: {quoted(name)}}}`."
+                f"`data.columns: {{prompt: {quoted(row.columns['messages'])}, "
+                f"response: {quoted(name)}}}`; if not, {ignore}."
             )
+        if part in ("reasoning", "input", "history") and as_switch(value) is None:
+            texts = (
+                turn.get(key, "") for turn in turns for key in ("content", "reasoning_content")
+            )
+            if not any(str(value).strip() in text for text in texts):
+                raise BadRow(
+                    f"`{name}` is not in its messages, so it would not reach the model. "
+                    f"Write it into them, or set {ignore}."
+                )
 
 
 def _template_kwargs(parts: dict[str, Any], row: MappedRow) -> dict[str, Any]:
@@ -69,7 +83,9 @@ def _template_kwargs(parts: dict[str, Any], row: MappedRow) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"`chat_template_kwargs` must be a mapping, but is {str(value)[:60]}.")
     if "enable_thinking" in row.unused and not is_empty(switch := row.cells["enable_thinking"]):
-        value = {"enable_thinking": str(switch).lower() in ("true", "1", "yes")} | value
+        if as_switch(switch) is None:
+            raise BadRow(f"`enable_thinking` must be true or false, but is {str(switch)[:60]}.")
+        value = {"enable_thinking": as_switch(switch)} | value
     return {name: item for name, item in value.items() if item is not None}
 
 

@@ -14,8 +14,9 @@ TRAIN_FLAGS |= {"train", "training", "trainable", "trainon", "learn", "samplewei
 TRAIN_FLAGS |= {"outputwithloss"}
 SKIP_FLAGS = {"masked", "ignore", "skip"}
 _OTHER_FLAG = re.compile(
-    r"(\w*loss)?(mask|weight)(s|ed|ing)?|loss\w+|(do|no|is|should|compute|use)(train|loss)\w*|"
-    r"train(ing)?(on|detail|mask|flag|turn)\w*|\w+train(ing)?detail\w*"
+    r"(\w*loss|assistant|completion|response|label|turn)?(mask|weight)(s|ed|ing)?|loss\w+|"
+    r"(do|no|is|should|compute|use)(train|loss)\w*|"
+    r"train(ing)?(on|mask|flag|turn)\w*|\w*train(ing)?detail\w*"
 )
 _MEDIA = re.compile(
     r"(input|decoded)?(image|img|picture|photo|video|audio|speech|wav|media|pixelvalue)s?"
@@ -26,7 +27,7 @@ _MEDIA_FILE = re.compile(
     re.IGNORECASE,
 )
 _PROMPT_PARTS = {"choices", "options", "documents", "passage", "passages"}
-_SWITCH = {"true": True, "yes": True, "false": False, "no": False}
+_SWITCH = {"true": True, "yes": True, "false": False, "no": False, "on": True, "off": False}
 
 
 @lru_cache(maxsize=4096)
@@ -48,7 +49,7 @@ def is_trained(fields: dict[str, Any], names: Iterable[str], holder: str) -> boo
             continue
         if kind == "media":
             raise BadRow(f"{holder} has media in `{name}`, and only text can be trained on.")
-        switch = _switch(value)
+        switch = as_switch(value)
         if kind == "unknown flag" or switch is None:
             raise BadRow(
                 f"{holder} has the {name} {str(value)[:40]}, which cannot be honoured: an answer "
@@ -79,7 +80,7 @@ def row_is_trained(cells: dict[str, Any], unused: Iterable[str]) -> bool:
     return trained
 
 
-def _switch(value: Any) -> bool | None:
+def as_switch(value: Any) -> bool | None:
     text = str(value).strip().lower()
     if re.fullmatch(r"[01]([.,]0*)?", text):
         return text[0] == "1"
