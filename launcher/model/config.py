@@ -1,12 +1,11 @@
 """A model's config, read by transformers' own classes. Nothing here needs torch."""
 
-import io
 import json
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -139,10 +138,10 @@ def quietly() -> Iterator[None]:
     """Hide transformers' warnings and progress bars while it is being asked a question."""
     from transformers import logging
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield

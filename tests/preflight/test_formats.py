@@ -134,6 +134,8 @@ def test_a_rank_file_is_split_by_the_rule_in_its_folders_code(parts, code, tmp_p
     for text, ids in tiktoken_ids(pattern, ranked_tokens()).items():
         assert ours.encode(text, add_special_tokens=False) == ids, text
     assert (ours.bos_token_id, ours.eos_token_id) == (400, 402)
+    named = TokenizerSettings(path=str(tmp_path / "source" / "tiktoken.model"))
+    assert inspect(out, named).verdict != "refuse"
     assert inspect(out).verdict == "healthy"
 
 

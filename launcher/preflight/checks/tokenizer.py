@@ -21,6 +21,7 @@ from launcher.preflight.checks.vocabulary import (
     MERGES,
     MODEL,
     TEKKEN,
+    TOKENIZER_CODE,
     TOKENIZER_JSON,
     VOCAB,
     read_vocabulary,
@@ -42,7 +43,8 @@ def tokenizer_files(path: str | None, model: FolderFiles | None = None) -> Folde
     if path and (file := Path(path).expanduser()).is_file():
         beside = model if SETTINGS in model else FolderFiles.of(file.parent)
         kept = {name: place for name, place in beside.paths.items() if name not in FILES}
-        return FolderFiles(kept | _vocabulary_paths(file))
+        code = {path.name: path for path in file.parent.glob(TOKENIZER_CODE)}
+        return FolderFiles(kept | code | _vocabulary_paths(file))
     source = FolderFiles.of(locate(path).folder) if path else model
     others = [
         n

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 TOKENIZER_JSON, MODEL, TEKKEN = "tokenizer.json", "tokenizer.model", "tekken.json"
 VOCAB, MERGES = "vocab.json", "merges.txt"
 FILES = (TOKENIZER_JSON, MODEL, VOCAB, MERGES, TEKKEN)
+TOKENIZER_CODE = "tokeniz*.py"  # where a rank file's split rule is
 LARGEST_ID = 2**22
 ELSEWHERE = "Or name a sound tokenizer in the recipe's `tokenizer.path`."
 T = TypeVar("T")
@@ -100,7 +101,7 @@ def _parse_tekken(content: bytes) -> Json:
 def _convert(model: "SentencePieceModel | RankFile", source: FolderFiles) -> Json:
     if not isinstance(model, RankFile):
         return model.spec()
-    code = [source.read(name) for name in source.paths if fnmatch(name, "tokeniz*.py")]
+    code = [source.read(name) for name in source.paths if fnmatch(name, TOKENIZER_CODE)]
     if spec := model.spec(code):
         _build_checked(spec)
         return spec
