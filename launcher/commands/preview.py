@@ -33,11 +33,9 @@ def preview(
     ] = False,
 ) -> None:
     """Show examples as the model sees them. The run folder is left alone."""
-    from launcher.model.config import import_without_torch
     from launcher.recipe import load_recipe
 
     settings = load_recipe(recipe, overrides or ())
-    import_without_torch()
 
     from launcher.data import display, local_files
     from launcher.data.prepare import first_examples, length_limit
@@ -51,7 +49,7 @@ def preview(
     if isinstance(sys.stdout, io.TextIOWrapper):  # its locale may lack the data's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     out = console if as_json else stdout
-    diagnosis = check_model(settings)
+    diagnosis = check_model(settings, avoid_torch=True)
     decoder = diagnosis.tokenizer.backend
 
     # Which rows are held out is known only at the end, and with large data that is too late.

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.data import Dataset, open_data, sample_with_mask, show_summary
@@ -16,6 +17,7 @@ from launcher.pipeline.request import Request
 from launcher.pipeline.resume import (
     CannotResume,
     has_progress,
+    holds_only_copy,
     is_same_unfinished_run,
     resume,
     total_steps,
@@ -73,14 +75,17 @@ def _resume_or_start(request: Request, planner: Planner) -> int:
     """Returns the run's total number of steps, or 0 if it has finished already."""
     recipe, run = request.recipe, request.run
     if request.overwrite and not is_same_unfinished_run(recipe, run):
-        return _start(recipe, run, planner)
+        if not holds_only_copy(recipe, run):
+            return _start(recipe, run, planner)
+        planner(replace(Prepared.from_run(recipe, run), optimizer=None))
+        ownership.clear_results(run)
     try:
         inputs = resume(recipe, run)
     except CannotResume:
         if has_progress(run) and not request.overwrite:
             raise
     else:
-        if request.overwrite:
+        if request.overwrite and has_progress(run):
             console.print("This recipe's run is unfinished, so it resumes in spite of --overwrite.")
         return _carry_on(inputs, run, planner) if inputs else 0
     return _start(recipe, run, planner)

@@ -50,6 +50,27 @@ def is_same_unfinished_run(recipe: Recipe, run: RunFolder) -> bool:
     return not inputs.extensions and not changes.setting_changes(inputs.recipe, recipe, run)
 
 
+def holds_only_copy(recipe: Recipe, run: RunFolder) -> bool:
+    """Whether a source is gone, and the run's base and data can stand in to start again."""
+    try:
+        inputs = read_inputs(run)
+        _check_base(run)
+    except LaunchError:
+        return False
+    if inputs is None:
+        return False
+    settings, files = (
+        changes.setting_changes(inputs.recipe, recipe, run),
+        changes.source_files(recipe),
+    )
+    return (
+        any(len(files[key]) < len(stamps) for key, stamps in inputs.files.items())
+        and not any(key.startswith(changes.PREPARED_FROM) for key in settings)
+        and not changes.file_changes(inputs, recipe, run)
+        and _intact_data(run, inputs) is not None
+    )
+
+
 def matching_inputs(recipe: Recipe, run: RunFolder) -> Inputs:
     """The run's record, if its base and data serve this recipe. Changes no file."""
     inputs = read_inputs(run)
@@ -88,7 +109,9 @@ def resume(recipe: Recipe, run: RunFolder) -> Inputs | None:
     recipe = changes.anchored(recipe, run, before)
     dataset = _intact_data(run, inputs) or _rebuild_data(recipe, run, inputs)
     old, new = total_steps(before, dataset), total_steps(recipe, dataset)
-    if new != old and has_progress(run):
+    if not has_progress(run):
+        inputs = replace(inputs, extensions=0)
+    elif new != old:
         _check_new_length(run, before, recipe, old, new)
         console.print(f"Training on, to step {new} in place of {old}.")
         inputs = replace(inputs, extensions=inputs.extensions + 1)

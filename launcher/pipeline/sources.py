@@ -32,7 +32,9 @@ def tokenize(recipe: Recipe, diagnosis: Diagnosis, folder: Path) -> Dataset:
     )
 
 
-def check_model(recipe: Recipe, merged: Path | None = None) -> Diagnosis:
+def check_model(
+    recipe: Recipe, merged: Path | None = None, *, avoid_torch: bool = False
+) -> Diagnosis:
     """Check what `model` stands for: a model, a run's result, or an adapter on its base.
 
     Weights are fetched only if `merged` is given, which is where an adapter is merged.
@@ -40,8 +42,13 @@ def check_model(recipe: Recipe, merged: Path | None = None) -> Diagnosis:
 
     def check(model: str | Path, tokenizer: str | None = recipe.tokenizer.path) -> Diagnosis:
         settings = recipe.tokenizer.model_copy(update={"path": tokenizer})
-        trust = recipe.trust_remote_code
-        return inspect(model, settings, trust_remote_code=trust, download_weights=bool(merged))
+        return inspect(
+            model,
+            settings,
+            trust_remote_code=recipe.trust_remote_code,
+            download_weights=bool(merged),
+            avoid_torch=avoid_torch,
+        )
 
     run, folder = trained_folder(recipe.model)
     diagnosis = check(folder if run else recipe.model)

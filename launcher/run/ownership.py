@@ -103,7 +103,14 @@ def delete_checkpoint(folder: Path) -> None:
 
 
 def clear_run(run: RunFolder) -> None:
-    """Delete a run's results, logs, base and data. Results go first, since they need the rest."""
+    """Delete a run's results, base and data. Results go first, since they need the rest."""
+    clear_results(run)
+    clear(run.base)
+    clear(run.data)
+
+
+def clear_results(run: RunFolder) -> None:
+    """Delete all that training wrote."""
     clear(run.final)
     clear(run.best)
     for path in sorted(run.checkpoints.glob("*step-*")):
@@ -113,8 +120,6 @@ def clear_run(run: RunFolder) -> None:
     logs = [run.metrics, run.evaluations, run.comparison, run.report, run.plan, run.job_script]
     for path in logs + trackers:
         path.unlink(missing_ok=True)
-    clear(run.base)
-    clear(run.data)
 
 
 def is_cleared(run: RunFolder, path: Path) -> bool:

@@ -346,3 +346,18 @@ def test_the_users_weights_are_shared_with_the_run_only_on_request(linked, monke
     original = Path("model/model.safetensors").read_bytes()
     Path("model/model.safetensors").write_bytes(b"rewritten in place")
     assert (Path("run/base/model.safetensors").read_bytes() == original) != linked
+
+
+def test_overwrite_starts_again_on_the_runs_own_copy_of_sources_that_are_gone():
+    finished()
+    before = contents("run/base") | contents("run/data")
+    shutil.rmtree("model")
+    Path("data.jsonl").unlink()
+    with pytest.raises(LaunchError):
+        relaunch("data.limit=5", overwrite=True)
+    assert PRECIOUS.exists()
+    assert relaunch("train.learning_rate=1e-5", overwrite=True)
+    assert not PRECIOUS.exists()
+    assert not RUN.has_final
+    assert contents("run/base") | contents("run/data") == before
+    assert load_recipe(RUN.recipe).learning_rate == 1e-5
