@@ -80,7 +80,9 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
     else:
         # By default glibc returns each large tensor to the kernel and faults it in again.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-        settings["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # transparent huge pages
+        # Use huge pages. glibc's caches of small chunks would keep freed tensors from merging.
+        tunables = ("hugetlb=1", "tcache_count=0", "mxfast=0")
+        settings["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{name}" for name in tunables)
         # oneDNN caches a kernel for each tensor shape, which over many steps fragments the heap.
         settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
     return {name: os.environ.get(name, value) for name, value in settings.items()}
