@@ -60,7 +60,8 @@ def evaluate(
 
     def case(index: int) -> dict[str, Any]:
         prompt = prompts[index]
-        own = prompt.ids[shared:] or prompt.sequences[0].ids.tolist()
+        own = prompt.ids[opening : len(prompt.ids) - closing]
+        own = own or prompt.ids or prompt.sequences[0].ids.tolist()
         return {
             "origin": prompt.origin,
             "loss": _finite(tuned[index].loss / _target_count(prompt)),
@@ -70,7 +71,7 @@ def evaluate(
             "tuned": _excerpt(tuned[index].answer),
         }
 
-    shared = _shared_opening(result, prompts)
+    opening, closing = _shared_ends(result, prompts)
     by_loss = sorted(range(len(prompts)), key=lambda i: -tuned[i].loss / _target_count(prompts[i]))
     comparison = {
         "examples": len(prompts),
@@ -162,13 +163,17 @@ def label_scores(pairs: Sequence[tuple[str, str | None]]) -> dict[str, dict[str,
     }
 
 
-def _shared_opening(result: Result, prompts: list[Prompt]) -> int:
-    """How many tokens all prompts begin with, up to the end of a line, such as a system prompt."""
+def _shared_ends(result: Result, prompts: list[Prompt]) -> tuple[int, int]:
+    """How many tokens at each end of the prompts are the system prompt and the template's text."""
     from launcher.inference.prefix import common_prefix
 
-    common = common_prefix([prompt.ids for prompt in prompts])
-    texts = (result.tokenizer.backend.decode([token]) for token in common)
-    return max((end for end, text in enumerate(texts, 1) if text.endswith("\n")), default=0)
+    def up_to_a_break(common: list[int]) -> int:
+        texts = (result.tokenizer.backend.decode([token]) for token in common)
+        breaks = (end for end, text in enumerate(texts, 1) if not text or text.endswith("\n"))
+        return max(breaks, default=0)  # a special token decodes to nothing
+
+    opening = up_to_a_break(common_prefix([prompt.ids for prompt in prompts]))
+    return opening, up_to_a_break(common_prefix([prompt.ids[::-1] for prompt in prompts]))
 
 
 def _record(result: Result, data_name: str, comparison: dict[str, Any]) -> None:

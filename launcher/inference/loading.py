@@ -138,19 +138,20 @@ def _with_adapter(model: Any, result: Result, dropped: list[str]) -> Any:
 
 def merge_adapter(model: Any, result: Result) -> Any:
     """The plain model, with the adapter merged into its weights by PEFT."""
-    head = _innermost(model.get_output_embeddings())
-    embedding = _innermost(model.get_input_embeddings())
-    was_tied = head.weight is embedding.weight
-    if was_tied:  # else merging into one would change the other
+    ends = model.get_output_embeddings(), model.get_input_embeddings()
+    head, embedding = map(_innermost, ends)
+    # Merging into one of two tied tables must not change the other.
+    untie = head.weight is embedding.weight and (head, embedding) != ends
+    if untie:
         head.weight = torch.nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = False
     try:
         merged = model.merge_and_unload()
     except (AttributeError, NotImplementedError, ValueError, TypeError) as error:
         raise LaunchError(f"{result.adapter}: PEFT cannot merge it: {error}") from error
     head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
-    merged.config.tie_word_embeddings = was_tied and head.weight.equal(embedding.weight)
-    if merged.config.tie_word_embeddings:
-        head.weight = embedding.weight
+    if untie and head.weight.equal(embedding.weight):
+        head.weight, merged.config.tie_word_embeddings = embedding.weight, True
     return merged
 
 
