@@ -112,3 +112,13 @@ def test_the_card_names_a_hub_model_and_nothing_of_this_machine(tmp_path, monkey
     local = model_card(recipe.model_copy(update={"model": "/private/llama-7b"}), steps=12)
     assert "`llama-7b`" in local
     assert "private" not in local
+
+
+def test_the_card_of_a_mixture_holds_no_path_and_no_prompt(tmp_path):
+    entry = {"path": str(tmp_path / "private.csv"), "system": "private words", "weight": 3}
+    kwargs = {"enable_thinking": False, "identity": "private name"}
+    data = {"path": [entry, str(tmp_path / "private.jsonl")]}
+    recipe = Recipe(model="m", output="r", data=data, tokenizer={"chat_template_kwargs": kwargs})
+    card = model_card(recipe, steps=1)
+    assert "private" not in card
+    assert "weight: 3" in card and "enable_thinking: false" in card
