@@ -3,6 +3,7 @@
 from launcher.model.shape import ModelShape
 from launcher.plan.activations import activation_bytes, layer_input_bytes
 from launcher.plan.job import Choices, Job, Optimizer, Precision
+from launcher.plan.path import compiles
 from launcher.plan.weights import trained_parameters, weight_bytes
 from launcher.recipe import Recipe
 
@@ -19,8 +20,9 @@ OFFLOAD_STREAMS = 3  # one each to upload, compute and download
 GRADIENT_BYTES_IN_FLIGHT = 512 * MIB
 
 CUDA_CONTEXT = 1024 * MIB  # kernels, cuBLAS and NCCL
-WORKER_PROCESS = {"cpu": 560 * MIB, "gpu": 5120 * MIB}
+WORKER_PROCESS = {"cpu": 600 * MIB, "gpu": 5120 * MIB}
 IDLE_CUDA_LIBRARIES = 300 * MIB
+COMPILER = 100 * MIB
 # What the allocator wastes, as shares of the activations that are kept and of those that pass.
 ALLOCATOR_SLACK = {"cpu": (0.10, 1.0), "gpu": (0.05, 0.3)}
 
@@ -59,6 +61,7 @@ def device_memory(job: Job, choices: Choices) -> dict[str, int]:
     kept, passing = activation_bytes(job, choices)
     parts["activations"] = kept + passing
     process = WORKER_PROCESS["cpu"] + IDLE_CUDA_LIBRARIES * job.hardware.cuda_build
+    process += COMPILER * compiles(job)
     fixed = CUDA_CONTEXT if job.device == "gpu" else process
     of_kept, of_passing = ALLOCATOR_SLACK[job.device]
     parts["reserve"] = fixed + of_kept * kept + of_passing * passing
@@ -88,6 +91,8 @@ def _training_bytes(job: Job, choices: Choices) -> dict[str, float]:
     if job.recipe.method == "full":
         # Each gradient exists whole before it is summed, and the head's is made in the forward.
         buffers = 2 * job.largest_tensor * width
+        if choices.path == "fused":  # the gate and up weights as one matrix, and its gradient
+            buffers += 4 * job.shape.hidden * job.shape.intermediate * width
     else:
         weights += trained * (4 + width)
         buffers = 2 * trained * width

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -19,6 +19,7 @@ BETAS = (0.9, 0.999)
 EPS = 1e-8
 
 Read = Callable[[nn.Parameter, str], Tensor]  # one kind of a parameter's state, whole
+ByKind = Iterator[tuple[str, Tensor]]  # drawn one at a time, so that a save needs little memory
 
 
 class Engine(ABC):
@@ -63,12 +64,12 @@ class Engine(ABC):
         """A trained parameter, whole and in fp32."""
 
     @abstractmethod
-    def remainder(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        """By kind, what must be added to 16-bit weights to get the master weights."""
+    def remainder(self, parameter: nn.Parameter) -> ByKind:
+        """What must be added to 16-bit weights to get the master weights."""
 
     @abstractmethod
-    def moments(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        """Adam's moments by kind, as this optimizer holds them."""
+    def moments(self, parameter: nn.Parameter) -> ByKind:
+        """Adam's moments, as this optimizer holds them."""
 
     @abstractmethod
     def restore(self, read: Read, updates: int) -> None:

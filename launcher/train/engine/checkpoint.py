@@ -7,6 +7,7 @@ its 16-bit weights, and an adapter's own file is its master.
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +74,16 @@ def _named_tensors(engine: Engine, checkpoint: Path | None) -> Iterator[tuple[st
     full = engine.plan.job.recipe.method == "full"
     in_model = _tensors_in_folder(checkpoint) if checkpoint and not full else {}
     for name, parameter in engine.trained.items():
-        own = engine.remainder(parameter) if full else {MASTER: engine.master(parameter).cpu()}
-        for kind, whole in (own | engine.moments(parameter)).items():
+        own = engine.remainder(parameter) if full else [(MASTER, engine.master(parameter))]
+        for kind, whole in chain(own, engine.moments(parameter)):
             # Each adapter goes under its own name, since another PEFT may order them otherwise.
             by_adapter = parameter is engine.objective.adapters and kind not in MOMENTS_8BIT
             parts = engine.objective.bank.split(whole.cpu()) if by_adapter else {name: whole}
             for part_name, part in parts.items():
                 twin = in_model.get(_file_name(part_name)) if kind == MASTER else None
-                if twin is None or not torch.equal(read_tensor(twin), part):
+                if twin is None or not torch.equal(read_tensor(twin), part.cpu()):
                     yield f"{kind}/{part_name}", part
+            del whole, parts, part  # before the next is gathered
 
 
 def _tensors_in_folder(folder: Path) -> dict[str, TensorInfo]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from launcher.plan.planner import Plan
 from launcher.train.engine.adamw import ChunkedAdamW
-from launcher.train.engine.base import Engine, Read, parameters_by_decay
+from launcher.train.engine.base import ByKind, Engine, Read, parameters_by_decay
 from launcher.train.engine.compact import MOMENTS, MOMENTS_8BIT, REMAINDER, WEIGHTS, master_of
 from launcher.train.engine.offload import HostStore, Store
 from launcher.train.engine.ranks import Ranks
@@ -65,23 +65,21 @@ class LeanEngine(Engine):
         return norm
 
     def master(self, parameter: nn.Parameter) -> Tensor:
-        if remainder := self.remainder(parameter):
-            return master_of(parameter.detach().cpu(), remainder[REMAINDER].view(parameter.shape))
-        return parameter.detach()
+        if parameter.dtype == torch.float32:
+            return parameter.detach()
+        return master_of(parameter.detach().cpu(), self._gather(parameter, REMAINDER))
 
-    def remainder(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        return self._gather(parameter, (REMAINDER,))
+    def remainder(self, parameter: nn.Parameter) -> ByKind:
+        if parameter.dtype != torch.float32:
+            yield REMAINDER, self._gather(parameter, REMAINDER)
 
-    def moments(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        return self._gather(parameter, MOMENTS + MOMENTS_8BIT)
+    def moments(self, parameter: nn.Parameter) -> ByKind:
+        for kind in MOMENTS_8BIT if self.adam.eight_bit else MOMENTS:
+            yield kind, self._gather(parameter, kind)
 
-    def _gather(self, parameter: nn.Parameter, wanted: tuple[str, ...]) -> dict[str, Tensor]:
-        kinds = [kind for kind in self.adam.kinds(parameter) if kind in wanted]
-        gathered = {kind: self.adam.gather(parameter, kind) for kind in kinds}
-        return {
-            kind: tensor if kind in MOMENTS_8BIT else tensor.view(parameter.shape)
-            for kind, tensor in gathered.items()
-        }
+    def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        whole = self.adam.gather(parameter, kind)
+        return whole if kind in MOMENTS_8BIT else whole.view(parameter.shape)
 
     @torch.no_grad()
     def restore(self, read: Read, updates: int) -> None:

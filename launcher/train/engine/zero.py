@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from launcher.plan.memory import GROUP_SIZE
 from launcher.plan.planner import Plan
-from launcher.train.engine.base import BETAS, EPS, Engine, Read, parameters_by_decay
+from launcher.train.engine.base import BETAS, EPS, ByKind, Engine, Read, parameters_by_decay
 from launcher.train.engine.compact import (
     MASTER,
     MOMENTS,
@@ -75,22 +75,24 @@ class ZeroEngine(Engine):
     def master(self, parameter: nn.Parameter) -> Tensor:
         return safe_get_full_fp32_param(parameter) if self.stage else parameter.detach()
 
-    def remainder(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+    def remainder(self, parameter: nn.Parameter) -> ByKind:
         if parameter.dtype == torch.float32:
-            return {}
-        master = self.master(parameter)
+            return
+        master = self.master(parameter).cpu()  # the GPU may have no room for what follows
         weights = master.to(parameter.dtype)
-        remainder = remainder_of(master, weights)
+        yield REMAINDER, (remainder := remainder_of(master, weights))
         index = (master_of(weights, remainder) != master).flatten().nonzero().squeeze(1)
-        outliers = zip(OUTLIERS, (index, master.flatten()[index]), strict=True)
-        return {REMAINDER: remainder, **dict(outliers if len(index) else [])}
+        if len(index):
+            yield from zip(OUTLIERS, (index, master.flatten()[index]), strict=True)
 
-    def moments(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        if not self.updates:  # DeepSpeed cannot reach them yet
-            return {kind: torch.zeros(whole_shape(parameter)) for kind in MOMENTS}
-        if self.stage == 0:
-            return {kind: self.adam.state[parameter][kind] for kind in MOMENTS}
-        return {kind: safe_get_full_optimizer_state(parameter, kind) for kind in MOMENTS}
+    def moments(self, parameter: nn.Parameter) -> ByKind:
+        for kind in MOMENTS:
+            if not self.updates:  # DeepSpeed cannot reach them yet
+                yield kind, torch.zeros(whole_shape(parameter))
+            elif self.stage:
+                yield kind, safe_get_full_optimizer_state(parameter, kind)
+            else:
+                yield kind, self.adam.state[parameter][kind]
 
     @torch.no_grad()
     def restore(self, read: Read, updates: int) -> None:
