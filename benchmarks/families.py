@@ -107,6 +107,7 @@ def tiny_configs(model_type: str) -> Iterator[dict]:
             settings = shrunk(read(default))
             text = settings.get("text_config") or settings
             text |= SPECIAL.get(model_type.removesuffix("_text"), {})
+            text |= {"is_decoder": True} if "is_decoder" in text else {}
             if "qk_rope_head_dim" in text and "head_dim" in text:
                 text["head_dim"] = text["qk_rope_head_dim"]
             if section:
@@ -149,7 +150,8 @@ def is_causal(folder: Path) -> bool:
 
 def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
     try:
-        model_shape(transformers.CONFIG_MAPPING[model_type]().to_dict())
+        default = transformers.CONFIG_MAPPING[model_type]().to_dict()
+        model_shape(shrunk(default) | {"is_decoder": True})
     except Exception as error:  # noqa: BLE001
         if "decoder-only" in str(error):
             return "refused", str(error)

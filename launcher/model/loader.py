@@ -67,7 +67,9 @@ def load_model(
         else:
             filler.place(name, tensor.load())
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
-    refuse_missing(folder, missing)
+    optional = model._keys_to_ignore_on_load_missing or ()  # transformers has no public name for it
+    computed = {n for n, _ in model.named_buffers() if any(re.search(x, n) for x in optional)}
+    refuse_missing(folder, missing - computed)
     return model.to(device).eval()
 
 

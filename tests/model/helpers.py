@@ -1,6 +1,7 @@
 """Recipes for the stand-in families, and a plain loop of stock transformers and PEFT."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -12,9 +13,11 @@ from tests.train.harness import PLAIN, branching_data
 from tests.train.reference import examples_of, summed_loss
 
 
-def recipe_for(model, folder, *, train=None, **others):
-    """Six rows in two steps."""
+def recipe_for(model, folder, *, train=None, repair=False, **others):
+    """Six rows in two steps. Without `repair` the base is a plain copy, which saves seconds."""
     folder.mkdir(exist_ok=True)
+    if not repair:
+        shutil.copytree(model, folder / "run/base")
     return Recipe(
         model=str(model),
         output=folder / "run",

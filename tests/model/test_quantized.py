@@ -65,7 +65,7 @@ def test_each_format_trains_and_exports(tmp_path, name, method, is_rounded):
     from peft import PeftModel
 
     folder, plain = FOLDERS[name](tmp_path / "model")
-    recipe = recipe_for(folder, tmp_path, method=method)
+    recipe = recipe_for(folder, tmp_path, method=method, repair=method == "lora")
     train_here(recipe)
     assert_matches_stock(recipe, lambda: through_nf4(plain, is_rounded))
 

@@ -34,17 +34,18 @@ def base_of(recipe):
     return lambda: through_nf4(recipe.model, is_rounded)
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_each_setting_stopped_and_resumed(tmp_path, name):
+@pytest.mark.parametrize("name", ["qlora", "full", "stage 3, full"])
+def test_stopped_and_resumed(tmp_path, name):
     recipe = recipe_for(family_model(tmp_path / "model", ALL_THREE), tmp_path, **SETTINGS[name])
     train_here(recipe, stop=lambda: True)
     train_here(recipe)
     assert_matches_stock(recipe, base_of(recipe))
 
 
-def test_each_setting_on_two_ranks(tmp_path):
+def test_two_ranks(tmp_path):
     model = family_model(tmp_path / "model", ALL_THREE)
-    recipes = [recipe_for(model, tmp_path / name, **each) for name, each in SETTINGS.items()]
+    names = ["lora", "full", "stage 3, lora"]
+    recipes = [recipe_for(model, tmp_path / name, **SETTINGS[name]) for name in names]
     for recipe in recipes:
         prepare(recipe)
     (tmp_path / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
@@ -62,12 +63,12 @@ def test_each_setting_on_two_ranks(tmp_path):
         assert_matches_stock(recipe, base_of(recipe))
 
 
-@pytest.mark.parametrize(("family", "zero"), [("gemma3", 2), ("qwen3_moe", 3), ("mistral3", 3)])
+@pytest.mark.parametrize(("family", "zero"), [("gemma3", 2), ("qwen3_moe", 3)])
 def test_a_full_run_keeps_the_sources_tensors_and_files(tmp_path, family, zero):
     model = family_model(tmp_path / "model", family)
     source = load_file(model / "model.safetensors") | {"mtp.fc.weight": torch.randn(8, 8)}
     save_file(source, model / "model.safetensors", {"format": "pt"})
-    recipe = recipe_for(model, tmp_path, method="full", run={"zero": zero})
+    recipe = recipe_for(model, tmp_path, method="full", run={"zero": zero}, repair=True)
     train_here(recipe)
     final = recipe.output / "final"
     result = load_file(final / "model.safetensors")

@@ -41,6 +41,5 @@ def test_each_recipe_plans_within_24_gb(name):
     # A card that is sold as 24 GB has about 23.5 GiB free, and `run.gpu_memory=24GB` is less.
     hardware = Hardware(1, 24 * 10**9, 32 * GIB, 1, 16, fast_bf16=True)
     plan = replan(Job(load_recipe(RECIPES / f"{name}.yaml"), shape, CHATS, hardware, 1))
-    print(name, plan.to_json())
     assert plan.peak <= 24 * 10**9
     assert plan.choices.path != "general"
