@@ -159,7 +159,7 @@ def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
         write_tiny(model_type, folder / "model")
     except Exception as error:  # noqa: BLE001
         return "untested", repr(error)
-    recipe = recipe_for(folder / "model", folder, method=method, train={"learning_rate": 1e-4})
+    recipe = recipe_for(folder / "model", folder, method=method, train={"learning_rate": 2e-5})
     try:
         try:
             expected = planned(recipe)[1].choices.path

@@ -102,9 +102,25 @@ def _used_directly(model: Any) -> dict[str, str]:
 
 
 def _without_adapters(model: Any) -> dict[str, str]:
-    indexers = [name for name, _ in model.named_modules() if "indexer" in name.split(".")]
-    reason = "an indexer only selects keys, so no gradient reaches it"
-    return _used_directly(model) | dict.fromkeys(indexers, reason)
+    """A sparse attention's indexer only selects keys, and nothing reads a pooler's output."""
+    idle = [name for name, _ in model.named_modules() if {"indexer", "pooler"} & {*name.split(".")}]
+    for name, module in model.named_modules():
+        if "CrossAttention" in type(module).__name__:  # skipped where there is no image
+            idle += [inner for inner, _ in module.named_modules(prefix=name)]
+    odd = [name for name, module in model.named_modules() if _is_odd_linear(module)]
+    barred = dict.fromkeys(idle, "no gradient reaches it")
+    return barred | dict.fromkeys(odd, "it is not one plain product") | _used_directly(model)
+
+
+def _is_odd_linear(module: Any) -> bool:
+    """A subclass whose output has another shape, as DeepSeek-V4's grouped projection has."""
+    if not isinstance(module, torch.nn.Linear) or type(module).forward is torch.nn.Linear.forward:
+        return False
+    try:
+        output = module(module.weight.new_empty(1, 1, module.in_features))
+        return output.shape != (1, 1, module.out_features)
+    except (RuntimeError, TypeError, AttributeError):
+        return True
 
 
 def quantizable_linears(model: Any) -> dict[str, Any]:

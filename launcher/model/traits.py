@@ -54,6 +54,12 @@ ONLY_MLP = Blocks(attention=False)
 QKV_BIASES = tuple(f"self_attn.{part}_proj.bias" for part in "qkv")
 QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 MLP_NORMS = ("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")
+# Their heads transform the hidden states first.
+BERT_DECODERS = (
+    "bert bert-generation big_bird camembert data2vec-text electra ernie megatron-bert "
+    "modernbert-decoder rembert roberta roberta-prelayernorm roc_bert roformer xlm-roberta "
+    "xlm-roberta-xl xmod"
+)
 
 FAMILIES = {
     "llama": Traits(LLAMA, extra_vectors=()),
@@ -78,6 +84,8 @@ FAMILIES = {
     "lfm2": Traits(
         replace(ONLY_MLP, mlp="feed_forward", mlp_norm="ffn_norm", mlp_linears=("w1", "w3", "w2"))
     ),
+    **dict.fromkeys(BERT_DECODERS.split(), Traits(packs=False)),
+    **dict.fromkeys(("cohere2_vision", "doge", "dory", "ergo", "git"), Traits(packs=False)),
     "cpmant": Traits(bidirectional=True),
     "xlnet": Traits(bidirectional=True),
     "gpt2": Traits(transposed_weights=True),
@@ -92,7 +100,9 @@ def traits_of(model_type: str) -> Traits:
 
 
 def traits_for(model: Any) -> Traits:
-    return traits_of(model.config.get_text_config().model_type)
+    """A wrapper has its language model's traits, unless it has a row of its own."""
+    text = traits_of(model.config.get_text_config().model_type)
+    return FAMILIES.get(model.config.model_type, text)
 
 
 def mixers_of(layer: Any, traits: Traits) -> list[Any]:

@@ -78,6 +78,14 @@ def test_each_kind_of_expert(kind, adapted, kernel):
         assert_same(outputs_and_gradients(block, tokens), truth)
 
 
+def test_every_token_may_choose_the_same_expert(kernel):
+    block = randomized(with_adapters(block_of("qwen3_moe")))
+    inputs = torch.randn(5, 64, requires_grad=True), torch.full((5, 1), 2), torch.rand(5, 1)
+    expected = block.experts(*inputs)
+    experts.use_grouped_experts(block)
+    assert_same([block.experts(*inputs)], [expected])
+
+
 def packed_pair(kind, device="cpu"):
     """Adapted experts in NF4, and stock ones with the rounded weights."""
     stock = randomized(with_adapters(block_of(kind)))

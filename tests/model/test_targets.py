@@ -47,6 +47,15 @@ def test_the_usual_names_reach_the_experts():
         assert targets_of("gpt_oss", names).experts == everything
 
 
+def test_a_subclass_of_linear_is_adapted_only_if_it_is_one_product():
+    def modules(model_type):
+        shape = model_shape({"model_type": model_type, "num_hidden_layers": 2})
+        return {name.split(".")[-1] for name in adapter_targets(shape, LoraSettings()).modules}
+
+    assert "query_key_value" in modules("falcon")
+    assert modules("deepseek_v4") & {"o_a_proj", "o_b_proj"} == {"o_b_proj"}
+
+
 @pytest.mark.parametrize(("rank", "expected"), [(1, 1), (16, 8)])
 def test_the_rank_is_divided_among_a_tokens_experts(rank, expected):
     assert targets_of("qwen3_moe", rank=rank).expert_rank == expected

@@ -215,13 +215,13 @@ def _multiply(routing: Routing, rows: Tensor, stack: Any, transpose: bool) -> Te
         if not has_grouped_kernel(rows, *part.shape[1:]):
             products += _each_expert(rows, matrices, routing.bounds[first : last + 1])
         elif len(part) == len(routing.numbers):
-            products.append(F.grouped_mm(rows, matrices, offs=routing.ends))
+            return F.grouped_mm(rows, matrices, offs=routing.ends)
         else:
             start, end = routing.bounds[first], routing.bounds[last]
             ends = routing.ends[first:last] - start
             products.append(F.grouped_mm(rows[start:end], matrices, offs=ends))
         del part, matrices  # before the next is dequantized
-    return products[0] if len(products) == 1 else torch.cat(products)
+    return torch.cat(products)  # even one: a view could not be added to in place
 
 
 def _parts(routing: Routing, stack: Any, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
