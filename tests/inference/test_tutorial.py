@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.export.helpers import lively_model
@@ -42,11 +43,13 @@ def test_from_a_csv_of_labels_to_an_adapter_that_outlives_its_run(tmp_path, laun
         if arguments[0] == "eval":
             assert re.search(r"billing +\d+ +0\.00", printed)
             scores.append(json.loads((run / "evaluation.json").read_text()))
+            in_training = json.loads((run / "eval.jsonl").read_text().splitlines()[-1])["loss"]
+            assert scores[-1]["tuned"]["loss"] == pytest.approx(in_training, rel=1e-4)
 
     assert steps == [score["step"] for score in scores] == [45, 60]
     assert scores[0]["base"] == scores[1]["base"]
     assert scores[0]["base"]["exact_match"] == 0
-    assert scores[1]["tuned"]["loss"] < scores[0]["tuned"]["loss"] < scores[0]["base"]["loss"]
+    assert scores[1]["tuned"]["loss"] < scores[1]["base"]["loss"] / 2
     lines = [json.loads(line) for line in (tmp_path / "labels.jsonl").read_text().splitlines()]
     assert [line["origin"] for line in lines] == ["new.csv:2", "new.csv:3"]
     assert printed == lines[0]["answer"] + "\n"
