@@ -160,9 +160,9 @@ def _intact_data(run: RunFolder, inputs: Inputs) -> Dataset | None:
 def _rebuild_data(recipe: Recipe, run: RunFolder, inputs: Inputs) -> Dataset:
     """Tokenize the source again with the run's own tokenizer. The result must be as it was."""
     console.print(f"{run.data} is missing or damaged, so it is made again from `data.path`.")
-    own_tokenizer = {"path": None, "chat_template": "auto", "add_tokens": []}
-    settings = {f"tokenizer.{key}": value for key, value in own_tokenizer.items()}
-    recipe = changes.with_settings(recipe, settings | {"model": str(run.base)})
+    own_tokenizer = {"tokenizer.path": None, "tokenizer.chat_template": "auto"}
+    own_model = {"model": str(run.base), "tokenizer.add_tokens": []}
+    recipe = changes.with_settings(recipe, {**own_tokenizer, **own_model})
     staging = run.staging
     try:
         _, dataset = read_sources(recipe, staging.data, download_weights=False)

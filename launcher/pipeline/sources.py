@@ -60,7 +60,8 @@ def check_model(
             diagnosis = check(merged)
         else:
             own = str(folder) if (folder / "tokenizer.json").is_file() else None
-            diagnosis = check(find_base(folder, run and run.base), recipe.tokenizer.path or own)
+            base = find_base(folder, run.base if run else None)
+            diagnosis = check(base, recipe.tokenizer.path or own)
     diagnosis.raise_if_refused()
     return diagnosis
 
