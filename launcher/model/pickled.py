@@ -66,9 +66,9 @@ def _archive(path: Path) -> dict[str, Place]:
     for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor):
             # On the meta device, torch notes where each storage lies under this private name.
-            offset = tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+            offset: Any = tensor.untyped_storage()._checkpoint_offset
             view = View(None, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-            places[str(name)] = _place(view, *BY_DTYPE[str(tensor.dtype)], offset, size)
+            places[str(name)] = _place(view, BY_DTYPE[str(tensor.dtype)], offset, size)
     return places
 
 
@@ -110,10 +110,11 @@ def _legacy(path: Path) -> dict[str, Place]:
         v.storage[1] not in BY_STORAGE.values() for v in views.values()
     ):
         raise Damaged("It is cut short or corrupt.")
-    return {name: _place(v, *v.storage[1], *extents[v.storage[2]]) for name, v in views.items()}
+    return {name: _place(v, v.storage[1], *extents[v.storage[2]]) for name, v in views.items()}
 
 
-def _place(view: View, dtype: str, width: int, begin: int, end: int) -> Place:
+def _place(view: View, element: tuple[str, int], begin: int, end: int) -> Place:
+    dtype, width = element
     shape, strides = tuple(view.shape), tuple(view.strides)
     last = view.start + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     sound = all(map(is_id, [view.start, *shape, *strides]))

@@ -219,7 +219,7 @@ def _inspect_model(
         findings.note(Check.ARCHITECTURE, CONFIG, NEEDS_TRUST)
     can_build = not (obstacle or own_code) and can_check_tensors(values)
     draft = check_tokenizer(
-        tokenizer_files(recipe and recipe.path, source), values, findings, recipe
+        tokenizer_files(recipe.path if recipe else None, source), values, findings, recipe
     )
 
     if options.download and (names := files_to_download(location)):
