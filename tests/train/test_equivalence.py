@@ -1,7 +1,6 @@
 """Loss, gradient norm and weights equal those of a plain PyTorch loop."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,8 +9,7 @@ import pytest
 import torch
 import yaml
 
-from tests.tiny import free_port
-from tests.train.harness import plain_recipe, prepare, train_here
+from tests.train.harness import plain_recipe, train_here, train_on_two_ranks
 from tests.train.reference import assert_matches_plain_loop, stock_model
 
 ARCHITECTURES = [
@@ -61,24 +59,7 @@ def test_each_setting_on_one_rank(tmp_path, name):
 
 def test_each_setting_on_two_ranks(tmp_path):
     recipes = [plain_recipe(tmp_path / name, **settings) for name, settings in SETTINGS.items()]
-    for recipe in recipes:
-        prepare(recipe)
-    (tmp_path / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
-    command = [
-        sys.executable,
-        "-m",
-        "tests.train.harness",
-        tmp_path / "store",
-        tmp_path / "recipes",
-    ]
-    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    workers = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    train_on_two_ranks(recipes, tmp_path)
     for recipe in recipes:
         assert_matches_plain_loop(recipe)
 
