@@ -209,7 +209,7 @@ def has_grouped_kernel(rows: Tensor, *widths: int) -> bool:
 
 
 def _multiply(routing: Routing, rows: Tensor, stack: Any, transpose: bool) -> Tensor:
-    products = []
+    products: list[Tensor] = []
     for first, part in _parts(routing, stack, rows.dtype):
         matrices, last = part.mT if transpose else part, first + len(part)
         if not has_grouped_kernel(rows, *part.shape[1:]):
