@@ -86,6 +86,8 @@ FAMILIES = {
     ),
     **dict.fromkeys(BERT_DECODERS.split(), Traits(packs=False)),
     **dict.fromkeys(("cohere2_vision", "doge", "dory", "ergo", "git"), Traits(packs=False)),
+    "recurrent_gemma": Traits(packs=False),
+    "xlstm": Traits(packs=False),
     "cpmant": Traits(bidirectional=True),
     "xlnet": Traits(bidirectional=True),
     "gpt2": Traits(transposed_weights=True),
