@@ -16,6 +16,8 @@ CONVOLUTION_ELEMENTS = 7
 DELTA_RULE_ELEMENTS = 12
 RECURRENCE_BYTES = 125
 BYTES_PER_STATE = 24
+# On a CPU, attention keeps its weights for queries with up to this many keys.
+KEYS_WITH_KEPT_WEIGHTS = 1024
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,15 @@ def activation_bytes(job: Job, choices: Choices) -> tuple[float, float]:
     return kept, max(backward, head)
 
 
+def _kept_keys(job: Job) -> float:
+    """How many attention weights a query keeps, on average, with the padding of its tile."""
+    work = job.workload
+    prefix = work.shared_tokens / max(1, work.sequences - 1)
+    own = (work.tokens / work.sequences + work.longest) / 2 - prefix
+    share = min(1, max(0, KEYS_WITH_KEPT_WEIGHTS - prefix) / max(1, own))
+    return share * (prefix + share * own / 2 + 80)
+
+
 def _kept_per_token(job: Job, choices: Choices, layer: LayerWidths) -> float:
     """The bytes that one layer saves for the backward pass."""
     shape, width, lora = job.shape, choices.width, job.recipe.lora
@@ -119,6 +130,8 @@ def _kept_per_token(job: Job, choices: Choices, layer: LayerWidths) -> float:
         elements += 2 * (6 * shape.hidden + shape.intermediate)
     if choices.path == "general":  # attention weights, if it is eager
         kept += bool(layer.attention) * shape.heads * job.workload.longest * (4 + width)
+    elif layer.attention and job.device == "cpu" and width == 2:
+        kept += shape.heads * _kept_keys(job) * width
 
     if layer.states and choices.path == "fused":
         elements += DELTA_RULE_ELEMENTS * layer.convolved

@@ -84,7 +84,7 @@ def worker_environment(hardware: Hardware) -> dict[str, str]:
         tunables = ("hugetlb=1", "tcache_count=0", "mxfast=0")
         settings["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{name}" for name in tunables)
         # oneDNN caches a kernel for each tensor shape, which over many steps fragments the heap.
-        settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
+        settings |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512", "LRU_CACHE_CAPACITY": "1"}
     return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,10 +26,10 @@ from launcher.train.objective import Objective
 
 Note = Callable[[str], None]
 NEXT_PATH: dict[Path, Path] = {"fused": "packed", "packed": "general"}
-# Relative differences in the hidden states and in a gradient that rounding alone can explain.
-TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.1, 0.3), "fp16": (0.05, 0.2), "int8": (0.3, 0.7)}
+# The relative differences that rounding can explain: through the whole model, and in one layer.
+TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.15, 0.2), "fp16": (0.1, 0.15), "int8": (0.3, 0.3)}
 # In 16 bits, rounding sends some tokens to another expert.
-LOOSER_FOR_EXPERTS = (0.3, 0.7)
+LOOSER_FOR_EXPERTS = (0.3, 0.6)
 CHECKED_TOKENS = 16
 LARGEST_PROBE = 2**26  # elements
 
@@ -80,7 +81,8 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
     with _adapters_that_act(objective):
         try:
             objective.current.windows = []
-            results = _observe(objective, fast, batch)
+            objective.follow(fast)
+            hidden, results = _head_inputs(objective, batch), _layer_by_layer(objective, batch)
             if fast.path == "packed":
                 _check_window(objective, plan.job.workload.longest)
                 _check_isolation(objective, batch)
@@ -88,21 +90,29 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
             raise DoesNotPack(f"its forward takes no packed batch ({error})") from error
         finally:
             objective.current.windows = None
+        objective.follow(stock)
         with _unrounded_inputs():
-            expected = _observe(objective, stock, padded)
+            true_hidden = _head_inputs(objective, padded)
+            expected = _layer_by_layer(objective, padded)
     if fast.path != "general":
         _check_logits(objective, device)
 
-    tolerances = TOLERANCES["int8" if fast.int8 else fast.precision]
+    whole, each = TOLERANCES["int8" if fast.int8 else fast.precision]
     if plan.job.shape.experts and fast.precision != "fp32":
-        tolerances = LOOSER_FOR_EXPERTS
-    # Some gradients are zero but for rounding, as that of a key's bias is.
-    floor = 0.01 * max((float(x.norm()) for x in list(expected.values())[1:]), default=0)
-    for number, (name, truth) in enumerate(expected.items()):
-        size = max(float(truth.norm()), floor if number else 0, 1e-20)
-        gap = float((results[name] - truth).norm()) / size
-        if truth.isfinite().all() and not gap <= tolerances[number > 0]:
-            raise DoesNotPack(f"on the {fast.path} path, {name} is off by {gap:.1e}")
+        whole, each = LOOSER_FOR_EXPERTS
+
+    def require(name: str, gap: Tensor, truth: Tensor, tolerance: float) -> None:
+        if truth.isfinite().all() and not gap <= tolerance:
+            raise DoesNotPack(f"on the {fast.path} path, {name} is off by {float(gap):.1e}")
+
+    # The median, since a trained model amplifies the rounding of a few tokens many times over.
+    gaps = (hidden - true_hidden).norm(dim=1) / true_hidden.norm(dim=1).clamp(min=1e-20)
+    require("the last hidden state", gaps.median(), true_hidden, whole)
+    for found, truths in zip(results, expected, strict=True):
+        # Some gradients are zero but for rounding, as that of a key's bias is.
+        floor = 0.01 * max((float(x.norm()) for x in truths.values()), default=0) + 1e-20
+        for name, truth in truths.items():
+            require(name, (found[name] - truth).norm() / truth.norm().clamp(min=floor), truth, each)
 
 
 @contextmanager
@@ -132,31 +142,68 @@ def _unrounded_inputs() -> Iterator[None]:
         Int8Linear.rounds_inputs = True
 
 
-def _observe(objective: Objective, choices: Choices, batch: MicroBatch) -> dict[str, Tensor]:
-    """What the head reads for each target, and then gradients, in fp32."""
-    objective.follow(choices)
+def _at_targets(states: Tensor, batch: MicroBatch) -> Tensor:
+    by_token = states.shape[:2] == batch.ids.shape
+    rows = states.flatten(0, 1).flatten(1) if by_token else states.flatten(0, -2)
+    return rows[batch.predictors].float()
+
+
+@torch.no_grad()
+def _head_inputs(objective: Objective, batch: MicroBatch) -> Tensor:
     model, seen = objective.language_model, []
-    if choices.path == "general":
+    if batch.layout is None:
         head = model.get_output_embeddings()
         hook = head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     else:
         hook = decoder_of(model).register_forward_hook(lambda *call: seen.append(call[2][0]))
-    # Under stage 3, a backward pass would have to go through the engine.
-    with hook, torch.set_grad_enabled(choices.zero < 3):
-        loss = objective(batch)
+    with hook:
+        objective(batch)
     if not seen:
         raise DoesNotPack("it does not call its head as a module")
-    found = {"the last hidden state": seen[0].detach().flatten(0, -2)[batch.predictors].float()}
-    return found | _gradients(objective, loss) if loss.requires_grad else found
+    return _at_targets(seen[0], batch)
+
+
+def _layer_by_layer(objective: Objective, batch: MicroBatch) -> list[dict[str, Tensor]]:
+    """Each layer's output, and gradients, with every layer given the first one's input.
+
+    Through all the layers in turn, 16-bit rounding alone can change a gradient by half.
+    """
+    first: list[Tensor] = []
+    outputs: list[Tensor] = []
+
+    def same_input(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        first.extend(x.detach().requires_grad_() for x in inputs[: 0 if first else 1])
+        fits = inputs and inputs[0].shape == first[0].shape
+        return (first[0].clone(), *inputs[1:]) if fits else inputs
+
+    def record(_: object, __: object, output: Any) -> None:
+        outputs.append(_at_targets(output if isinstance(output, Tensor) else output[0], batch))
+
+    # Under stage 3, a backward pass would have to go through the engine.
+    with ExitStack() as hooks, torch.set_grad_enabled(objective.choices.zero < 3):
+        for layer in layers_of(objective.language_model):
+            hooks.enter_context(layer.register_forward_pre_hook(same_input))
+            hooks.enter_context(layer.register_forward_hook(record))
+        loss = objective(batch)
+    found = {f"the output of layer {n}": output.detach() for n, output in enumerate(outputs)}
+    if not loss.requires_grad:
+        return [found]
+    random = torch.Generator(loss.device).manual_seed(0)
+    for output in outputs:
+        weights = torch.empty_like(output).normal_(generator=random)
+        loss = loss + (weights * output).sum() / output.detach().norm(dim=1).median().clamp(
+            min=1e-6
+        )
+    return [found, _gradients(objective, loss)]
 
 
 def _gradients(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
     """By kind of matrix, so that a small one cannot hide behind the others."""
     if objective.adapters is not None:
         named = objective.bank.split(torch.autograd.grad(loss, objective.adapters)[0])
-    else:  # the first layer's gradient has passed through all the others
-        first = (layers_of(objective.language_model) or [objective])[0].named_parameters()
-        probes = {name: x for name, x in first if x.requires_grad and x.numel() <= LARGEST_PROBE}
+    else:  # the last layer's gradient includes the head's
+        last = (layers_of(objective.language_model) or [objective])[-1].named_parameters()
+        probes = {name: x for name, x in last if x.requires_grad and x.numel() <= LARGEST_PROBE}
         grads = torch.autograd.grad(loss, list(probes.values()), materialize_grads=True)
         named = dict(zip(probes, grads, strict=True))
     kinds = defaultdict(list)

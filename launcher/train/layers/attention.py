@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from launcher.plan.path import LARGEST_FLASH_HEAD
 from launcher.train.layers import kernels
+from launcher.train.layers.flash_cpu import FlashOnCpu
 from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, send
 from launcher.train.layers.tiles import Rule, attend_by_tiles
 
 NAME = "launch_packed"
+SHORT = 128  # tokens
 # Models hand these to every attention function, and only caches and padding-free kernels read them.
 IGNORED_TENSORS = ("position_ids", "cache_position")
 # These operators return the log-sum-exp and take it back, which the public calls do not.
@@ -41,6 +43,10 @@ def attend(
             return _Flash.apply(query, key, value, sinks, layout.spans, rule)
         if sinks is None and size >= 16:
             return _capped_on_gpu(query, key, value, layout, rule)
+    plain = rule == Rule(rule.scale) and sinks is None and value_size == size
+    # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.
+    if plain and query.is_cpu and query.dtype == torch.float32 and layout.longest > SHORT:
+        return FlashOnCpu.apply(query, key, value, layout, rule.scale)
     return attend_by_tiles(query, key, value, sinks, layout, rule)
 
 

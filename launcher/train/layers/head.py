@@ -60,8 +60,7 @@ class _HeadLoss(torch.autograd.Function):
             for x, wanted in zip((weight, bias, rows), ctx.needs_input_grad[1:4], strict=True)
         )
         total = hidden.new_zeros((), dtype=torch.float32)
-        count = -(-len(labels) // chunk)
-        parts = (x.tensor_split(count) if count else () for x in (hidden, labels, grad_hidden))
+        parts = (x.split(chunk) if len(labels) else () for x in (hidden, labels, grad_hidden))
         for x, part_labels, grad_x in zip(*parts, strict=True):
             logits = kernels.linear(x, weight, bias)
             if rows is not None:

@@ -14,6 +14,8 @@ from launcher.plan.split import Group, Limits, inputs_of, shared_lengths
 
 # Ranks must take part in the same number of micro-batches. This one has no targets.
 FILLER = Sequence(np.zeros(3, np.int32), np.zeros(3, bool))
+# oneDNN compiles kernels for each number of tokens, so a CPU's batches get a few spare ones.
+CPU_MULTIPLE, SMALLEST_PADDED = 32, 192
 
 
 class DoesNotPack(Exception):
@@ -136,6 +138,9 @@ def _packed(group: Group, limits: Limits, device: torch.device) -> MicroBatch:
         if len(own):
             ids.append(own)
             paths.append(slots)
+    if device.type == "cpu" and size >= SMALLEST_PADDED and (spare := -size % CPU_MULTIPLE):
+        ids.append(np.zeros(spare, np.int32))
+        paths.append(np.arange(size, size + spare))
     predictors, labels = _targets(group, slots_by_sequence)
     predicting = np.unique(predictors)
     few = 0 < len(predicting) < 0.9 * size

@@ -2,7 +2,7 @@
 
 The queries are cut into tiles of consecutive slots. All that a tile can see is the tokens before
 its first one and the tile itself, so those are its keys. Tiles with about as many keys form a
-batch. The backward pass computes the attention weights again.
+batch. The backward pass computes the attention weights again, unless they are few.
 """
 
 from collections import defaultdict
@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.plan.activations import KEYS_WITH_KEPT_WEIGHTS
 from launcher.train.layers.packing import Layout, send
 
-SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
+SCORES_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 KEY_STEP = 64  # key counts are rounded up, so that few shapes occur
 
 
@@ -119,22 +120,25 @@ class _Tiles(torch.autograd.Function):
         size, value_size = key.shape[-1], value.shape[-1]
         result = query.new_empty(*query.shape[:2], value_size)
         queries, keys, values, results = _by_key_head(key, query, key, value, result)
-        kept = []
+        saved, kept = [], []
         for batch in batches:
             q = _gather(queries, batch.query_rows, batch, size)
             weights, _ = _weights(q, _gather(keys, batch.key_rows, batch, size), sinks, batch, rule)
+            few = weights.is_cpu and weights.shape[-1] <= KEYS_WITH_KEPT_WEIGHTS and not rule.cap
+            saved.append(weights if few else None)
             if rule.dropout:
                 kept.append(torch.rand_like(weights, dtype=torch.float32) >= rule.dropout)
-                weights *= kept[-1] / (1 - rule.dropout)
+                weights = weights * kept[-1] / (1 - rule.dropout)
             mixed = torch.bmm(weights, _gather(values, batch.key_rows, batch, value_size))
             results.index_copy_(0, batch.query_rows, mixed.view(-1, results.shape[1]))
         ctx.batches, ctx.rule, ctx.shapes = batches, rule, (query.shape, key.shape, value.shape)
-        ctx.save_for_backward(queries, keys, values, sinks, *kept)
+        ctx.save_for_backward(queries, keys, values, sinks, *saved, *kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values, sinks, *kept = ctx.saved_tensors
+        queries, keys, values, sinks, *rest = ctx.saved_tensors
+        saved, kept = rest[: len(ctx.batches)], rest[len(ctx.batches) :]
         rule, size, value_size = ctx.rule, keys.shape[1], values.shape[1]
         grads = grad.reshape(len(queries), -1)
         grad_queries = torch.empty_like(queries)
@@ -144,7 +148,9 @@ class _Tiles(torch.autograd.Function):
             q = _gather(queries, batch.query_rows, batch, size)
             k = _gather(keys, batch.key_rows, batch, size)
             g = _gather(grads, batch.query_rows, batch, value_size)
-            weights, slope = _weights(q, k, sinks, batch, rule)
+            weights, slope = saved[number], None
+            if weights is None:
+                weights, slope = _weights(q, k, sinks, batch, rule)
             grad_weights = torch.bmm(g, _gather(values, batch.key_rows, batch, value_size).mT)
             used = weights
             if rule.dropout:
