@@ -1,9 +1,10 @@
 import os
 import tempfile
 
-from launcher.imports import keep_imports_offline
+from launcher.imports import hide_tritons_leak_report, keep_imports_offline
 
 keep_imports_offline()
+hide_tritons_leak_report()
 
 # Tests run side by side, and their models are too small for threads to help.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

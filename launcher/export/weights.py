@@ -1,7 +1,6 @@
 """A model as tensors that are read, and have the adapter merged in, only when asked for."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -88,16 +87,13 @@ def _merge_by_name(result: Result, lora: Lora, stored: Tensors) -> Tensors | Non
 
 def _merge_converted(result: Result, lora: Lora, stored: Tensors) -> Tensors | None:
     """Merge into the parameters that transformers would load, and convert those back."""
-    from launcher.inference.loading import adapter_key_mapping
     from launcher.model.conversion import Conversion
-    from launcher.model.targets import nf4_weights
+    from launcher.model.skeleton import name_in_wrapper
 
     model = result.shape.model
     conversion = Conversion(model, stored)
     parameters = conversion.parameters
-    for pattern, replacement in adapter_key_mapping(model).items():
-        renamed = {re.sub(pattern, replacement, key): t for key, t in lora.tensors.items()}
-        lora = replace(lora, tensors=renamed)
+    lora = replace(lora, tensors={name_in_wrapper(model, k): t for k, t in lora.tensors.items()})
     edits = lora.edits(parameters, model)
 
     # Old checkpoints store a tied head a second time.
@@ -111,7 +107,7 @@ def _merge_converted(result: Result, lora: Lora, stored: Tensors) -> Tensors | N
             edits |= {name: edits[first]} if first in edits else {}
 
     steps: dict[str, list[Edit]] = {}
-    for name, transposed in nf4_weights(result.shape).items() if result.is_qlora else ():
+    for name, transposed in result.nf4_weights.items():
         steps[name] = [partial(through_nf4, result.trained_dtype, transposed)]
     for name, edit in edits.items():
         steps.setdefault(name, []).append(edit)

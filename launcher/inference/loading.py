@@ -17,7 +17,6 @@ from launcher.model import adapter as adapters
 from launcher.model import loader, quantized, skeleton
 from launcher.model.headers import list_tensors
 from launcher.model.published import format_of, why_untrainable
-from launcher.model.targets import nf4_weights
 
 USABLE_MEMORY = 0.8  # the share of the free memory that weights may take
 
@@ -72,7 +71,7 @@ def _load_text_model(
         device,
         trust_remote_code=result.trust_remote_code,
         keep_4bit=in_4bit,
-        nf4=nf4_weights(result.shape) if result.is_qlora and in_4bit else None,
+        nf4=result.nf4_weights if in_4bit else None,
     )
     if not in_4bit:
         _round_in_place(model, result)
@@ -88,7 +87,7 @@ def _load_text_model(
 
 
 def _round_in_place(model: Any, result: Result) -> None:
-    for name, transposed in nf4_weights(result.shape).items() if result.is_qlora else ():
+    for name, transposed in result.nf4_weights.items():
         weight = model.get_parameter(name).data
         weight.copy_(quantized.through_nf4(result.trained_dtype, transposed, weight))
 
@@ -98,14 +97,6 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def adapter_key_mapping(model: Any) -> dict[str, str]:
-    """An adapter that was trained on a wrapper's text model alone names its layers otherwise."""
-    decoder = skeleton.decoder_of(model)
-    path = next(name for name, module in model.named_modules() if module is decoder)
-    is_wrapper = model.config.get_text_config() is not model.config
-    return {r"^model\.(?=(layers|embed_tokens)\.)": f"{path}."} if is_wrapper else {}
 
 
 def _with_adapter(model: Any, result: Result, dropped: list[str]) -> Any:
@@ -120,7 +111,7 @@ def _with_adapter(model: Any, result: Result, dropped: list[str]) -> Any:
     for key, tensor in list_tensors(folder, adapters.weights_entry(folder)).items():
         if re.search(rf"{name}(\.base_layer)?\.weight$", key):
             model.resize_token_embeddings(tensor.shape[0], mean_resizing=False)
-    mapping = adapter_key_mapping(model)
+    mapping = skeleton.text_only_names(model)
     try:
         adapted = PeftModel.from_pretrained(model, folder, key_mapping=mapping)
         # Only this call reports the tensors that found no place, which PEFT would go on without.

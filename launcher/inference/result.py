@@ -97,6 +97,13 @@ class Result:
         """Whether the adapter was trained against a 4-bit copy of the base."""
         return self.adapter is not None and self.provenance.method == "qlora"
 
+    @property
+    def nf4_weights(self) -> dict[str, bool]:
+        """The weights that training saw rounded to NF4, and whether each is stored transposed."""
+        from launcher.model.targets import nf4_weights
+
+        return nf4_weights(self.shape, self.provenance.rounds_experts) if self.is_qlora else {}
+
     @cached_property
     def recipe(self) -> Recipe | None:
         if self.run is None or self.folder == self.run.base:

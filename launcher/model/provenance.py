@@ -17,6 +17,7 @@ class Provenance:
     precision: str | None = None
     model: str | None = None  # the recipe's `model`: a Hub id or an absolute path
     prompting: dict[str, Any] | None = None  # how rows became prompts: `data.Prompting`, as JSON
+    rounds_experts: bool = False  # under QLoRA. Runs begun in format 1 left experts in 16 bits
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance":

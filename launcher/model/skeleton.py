@@ -5,6 +5,7 @@ The functions that find parts take a loaded model as well as one on the meta dev
 
 __lazy_modules__ = ["torch", "transformers"]
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -60,6 +61,22 @@ def layers_of(model: Any) -> list[Any]:
         if blocks:
             return list(max(blocks, key=lambda each: sum(1 for _ in each.modules())))
     return []
+
+
+def text_only_names(model: Any) -> dict[str, str]:
+    """Patterns for the names in a wrapper's text model loaded alone, with their replacements."""
+    if model.config.get_text_config() is model.config:
+        return {}
+    decoder = decoder_of(model)
+    path = next(name for name, module in model.named_modules() if module is decoder)
+    return {r"\bmodel\.(?=(layers|embed_tokens|norm)\b)": f"{path}."}
+
+
+def name_in_wrapper(model: Any, name: str) -> str:
+    """Format 1 trained some wrappers' text models alone. Any other name is returned as it is."""
+    for pattern, replacement in text_only_names(model).items():
+        name = name if replacement in name else re.sub(pattern, replacement, name)
+    return name
 
 
 def towers_of(model: Any) -> list[str]:

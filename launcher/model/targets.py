@@ -137,12 +137,12 @@ def quantizable_linears(model: Any) -> dict[str, Any]:
     }
 
 
-def nf4_weights(shape: ModelShape) -> dict[str, bool]:
+def nf4_weights(shape: ModelShape, with_experts: bool = True) -> dict[str, bool]:
     """The parameters that QLoRA rounds to NF4, and whether each is stored transposed.
 
     Weights that are published in 4 bits stay as they are.
     """
     linears = {} if shape.quantization == "bnb4" else quantizable_linears(shape.model)
     weights = {f"{name}.weight": type(m) is transformers.Conv1D for name, m in linears.items()}
-    experts = [] if shape.quantization == "mxfp4" else shape.expert_matrices
+    experts = shape.expert_matrices if with_experts and shape.quantization != "mxfp4" else []
     return weights | dict.fromkeys(experts, False)

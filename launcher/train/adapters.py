@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from transformers import Conv1D
 
 from launcher.errors import LaunchError
+from launcher.model import provenance
 from launcher.model.adapter import CONFIG
 from launcher.model.shape import ModelShape
+from launcher.model.skeleton import name_in_wrapper
 from launcher.model.targets import adapter_targets
 from launcher.recipe import Recipe
 from launcher.run.checkpoints import checkpoint_path, saved_steps
@@ -55,13 +57,28 @@ def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int])
     return model
 
 
-def _placement(shape: ModelShape, recipe: Recipe) -> dict[str, Any]:
-    """Where the adapters go, as PEFT's options. A resumed run keeps those that it began with."""
+def _saved_earlier(recipe: Recipe, name: str) -> dict[str, Any] | None:
+    """A settings file from the run's checkpoints. A resumed run keeps what it began with."""
     run = RunFolder(recipe.output)
     for step in saved_steps(run):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged checkpoint
-            saved = json.loads((checkpoint_path(run, step) / CONFIG).read_bytes())
-            return {key: saved[key] for key in PLACEMENT}
+        with suppress(OSError, ValueError, TypeError):  # a damaged checkpoint
+            return dict(json.loads((checkpoint_path(run, step) / name).read_bytes()))
+    return None
+
+
+def rounds_experts(recipe: Recipe) -> bool:
+    if recipe.method != "qlora":
+        return False
+    saved = _saved_earlier(recipe, provenance.FILE_NAME)
+    return saved is None or bool(saved.get("rounds_experts"))
+
+
+def _placement(shape: ModelShape, recipe: Recipe) -> dict[str, Any]:
+    """Where the adapters go, as PEFT's options."""
+    if (saved := _saved_earlier(recipe, CONFIG)) and saved.keys() >= set(PLACEMENT):
+        if isinstance(names := saved["target_modules"], list):
+            saved["target_modules"] = [name_in_wrapper(shape.model, name) for name in names]
+        return {key: saved[key] for key in PLACEMENT}
     targets = adapter_targets(shape, recipe.lora)
     endings = sorted({".".join(name.split(".")[-2:]) for name in targets.experts})
     alpha = recipe.lora.alpha * targets.expert_rank / recipe.lora.rank  # the same scale

@@ -13,7 +13,7 @@ from launcher.model.weights import DTYPES
 from launcher.plan.planner import Plan
 from launcher.plan.weights import keeps_4bit
 from launcher.preflight import rows_to_train
-from launcher.train.adapters import add_adapters
+from launcher.train.adapters import add_adapters, rounds_experts
 from launcher.train.engine.sharding import gathered, sharded_loading
 from launcher.train.layers.experts import use_grouped_experts
 from launcher.train.layers.int8 import Int8Linear
@@ -34,7 +34,7 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
             device,
             trust_remote_code=recipe.trust_remote_code,
             keep_4bit=keeps_4bit(recipe),
-            nf4=nf4_weights(shape) if recipe.method == "qlora" else None,
+            nf4=nf4_weights(shape, rounds_experts(recipe)) if recipe.method == "qlora" else None,
             convert=dict.fromkeys(in_8_bits, Int8Linear),
         )
     if recipe.method != "full":

@@ -21,6 +21,7 @@ from launcher.model.writer import write_file, write_shards
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
 from launcher.tokenizer import Tokenizer
+from launcher.train.adapters import rounds_experts
 from launcher.train.engine.sharding import gathered
 from launcher.train.objective import Objective
 
@@ -103,7 +104,9 @@ def _settings_files(run: RunFolder, plan: Plan) -> dict[str, bytes]:
     contents = read_companions(base)
     contents |= {path.name: path.read_bytes() for path in base.glob("generation_config.json")}
     prompting = asdict(trained_prompting(plan.job.recipe, open_data(run.data)))
-    contents[FILE_NAME] = Provenance(method, precision, plan.job.recipe.model, prompting).to_bytes()
+    recipe = plan.job.recipe
+    trained = Provenance(method, precision, recipe.model, prompting, rounds_experts(recipe))
+    contents[FILE_NAME] = trained.to_bytes()
     if method == "full":
         config = without_quantization(json.loads((base / "config.json").read_bytes()))
         dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]

@@ -13,7 +13,7 @@ from torch import Tensor
 from launcher.data import Sequence
 from launcher.errors import LaunchError
 from launcher.model.skeleton import decoder_of, layers_of
-from launcher.plan.job import Choices, Path
+from launcher.plan.job import Path
 from launcher.plan.path import compiles
 from launcher.plan.planner import Plan, replan
 from launcher.plan.split import Group, in_order

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from launcher.errors import LaunchError
 from launcher.files import json_bytes
 from launcher.model.headers import TensorInfo, tensors_in
+from launcher.model.skeleton import name_in_wrapper
 from launcher.model.weights import STORED, read_tensor
 from launcher.model.writer import write_shards
 from launcher.train.engine import compact
@@ -114,7 +115,9 @@ class _Reader:
         self.engine, self.checkpoint = engine, checkpoint
         self.names = {parameter: name for name, parameter in engine.trained.items()}
         self.in_model = _tensors_in_folder(checkpoint)
-        self.in_state = _tensors_in_folder(checkpoint / "state")
+        model, state = engine.plan.job.shape.model, _tensors_in_folder(checkpoint / "state")
+        renamed = {name_in_wrapper(model, name): info for name, info in state.items()}
+        self.in_state = renamed | state
         self.stored_sizes = read_counters(checkpoint).get("adapter_sizes", {})
 
     def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
