@@ -15,8 +15,9 @@ WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which co
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
 # Below this many parameters a CPU gains nothing from bf16, so fp32's accuracy is kept.
 SMALLEST_FOR_CPU_BF16 = 2e7
-# Parameters times tokens. From here a CPU's step takes seconds, and compiling soon pays.
-SMALLEST_COMPILED_STEP = 1.5e11
+# Parameters times tokens. On a CPU, compiling takes a minute or two and saves a tenth of a step,
+# which pays soon only where a step takes this much: about half a minute.
+SMALLEST_COMPILED_STEP = 2e12
 GRAPH_COUNT = 16
 LARGEST_FLASH_HEAD = 256
 
