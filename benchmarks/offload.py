@@ -173,7 +173,7 @@ def quality(folder: Path, options: argparse.Namespace) -> None:
         ]
         for row in rows
     ]
-    steps, batch = options.quality_steps, 4
+    steps, batch = options.quality_steps, 2
     trained, held_out = chats[: steps * batch], chats[-64:]
     for name, train in {"exact": {"precision": "fp32", "optimizer": "adamw"}, "lean": LEAN}.items():
         settings = {"method": "full", "run": {"offload": name == "lean"}}

@@ -57,7 +57,7 @@ def write_model(folder: Path, name: str, tokenizer: str | None = None, device: s
     logging.disable_progress_bar()
     model_type, settings = SHAPES[name]
     if tokenizer:
-        settings = settings | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+        settings = settings | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     with torch.device(device):
         tiny_model(folder, model_type, dtype="bfloat16", **settings)
     if tokenizer:

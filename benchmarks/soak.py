@@ -28,6 +28,12 @@ data: {path: data.jsonl, eval: 0.1}
 train: {global_batch_size: 4, learning_rate: 1e-3, eval_every: 3}
 checkpoint: {every: 2}
 """
+LEAN = ("train.precision=bf16", "train.optimizer=adamw_8bit", "train.gradient_accumulation=2")
+METHODS = {
+    "lora": ["method=lora"],
+    "full": ["method=full"],
+    "lean": ["method=full", "run.offload=true", *LEAN],
+}
 MOMENTS = ("save", "best", "step", "start", "save", "step", "best")
 DRAFTS = {"save": "checkpoints/.step-*", "best": ".best.*", "final": ".final.*"}
 STEPS_PER_KILL = 8
@@ -42,7 +48,7 @@ def soak(
     tiny_model(folder / "model")
     tiny_data(folder / "data.jsonl", rows=50)
     (folder / "recipe.yaml").write_text(RECIPE)
-    arguments = ["recipe.yaml", f"method={method}", f"run.processes={ranks}"]
+    arguments = ["recipe.yaml", *METHODS[method], f"run.processes={ranks}"]
     if train_on:
         Launch(folder, *arguments, f"train.max_steps={FIRST_LENGTH}").ends_with(0)
         shutil.copytree(run, unbroken)
@@ -109,10 +115,11 @@ def result(run: Path) -> tuple:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=16, help="in all, over eight runs")
+    parser.add_argument("--kills", type=int, default=24, help="in all")
+    parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    runs = list(product((False, True), ("lora", "full"), (1, 2)))
+    runs = list(product((False, True), options.methods, (1, 2)))
     places = ("start", "step", *DRAFTS)
     print(f"method  ranks  trains on  kills in:{''.join(f'{p:>7}' for p in places)}  bit-identical")
     sound = True

@@ -86,8 +86,11 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
             if fast.path == "packed":
                 _check_window(objective, plan.job.workload.longest)
                 _check_isolation(objective, batch)
-        except (TypeError, AttributeError, KeyError, ValueError, IndexError) as error:
-            raise DoesNotPack(f"its forward takes no packed batch ({error})") from error
+        except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise DoesNotPack(f"the {fast.path} path fails on it ({cause})") from error
         finally:
             objective.current.windows = None
         objective.follow(stock)

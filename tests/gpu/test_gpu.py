@@ -10,11 +10,11 @@ import torch
 import yaml
 
 from launcher.train.layers.compiler import use_compiler
-from launcher.train.trials import capture_graphs
 from tests.train.harness import plain_recipe, stop_after, train_here
 from tests.train.reference import assert_matches_plain_loop
 from tests.train.test_attention import RULES, assert_attention_is_exact
-from tests.train.test_paths import assert_adapters_match_peft, long_group, packed_loss, settled
+from tests.train.test_gpu_logic import assert_graphs_change_no_gradient
+from tests.train.test_paths import assert_adapters_match_peft
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="needs a GPU and LAUNCH_TEST_GPU=1"
@@ -47,7 +47,7 @@ def fresh_compiler():
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.02), (torch.float32, 1e-3)])
 def test_attention_on_random_trees(name, dtype, tolerance):
-    use_compiler(False)
+    use_compiler(name == "cap")
     for seed in range(12):
         assert_attention_is_exact(seed, RULES[name], "cuda", dtype, tolerance)
 
@@ -69,22 +69,7 @@ def test_adapter_gradients_in_bf16(tmp_path, family):
 
 @pytest.mark.parametrize("recomputed", [0, 1])
 def test_cuda_graphs_change_no_gradient(tmp_path, recomputed):
-    objective, plan, _ = settled(tmp_path, "qwen3", precision="bf16")
-    sizes = {"micro_batch_tokens": 400, "micro_batch_keys": 900, "recomputed_layers": recomputed}
-    job = replace(plan.job, workload=replace(plan.job.workload, longest=160, sequences=8))
-    plan = replace(plan, job=job, choices=replace(plan.choices, share_prefixes=True, **sizes))
-    objective.train().follow(plan.choices)
-    objective.adapters.data.normal_(std=0.03)
-    groups = [long_group(), long_group()[3:], long_group()[-1:], long_group()]
-
-    def gradients():
-        losses = (packed_loss(objective, plan, group) for group in groups)
-        return torch.stack([torch.autograd.grad(loss, objective.adapters)[0] for loss in losses])
-
-    expected = gradients()
-    assert capture_graphs(objective, plan, torch.device("cuda"), print).choices.graph_sizes
-    objective.hidden_states = None  # so that only a graph can serve
-    assert ((gradients() - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()
+    assert_graphs_change_no_gradient(tmp_path, "bf16", recomputed, 0.03)
 
 
 def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):

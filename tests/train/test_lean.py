@@ -13,6 +13,7 @@ from launcher.train.engine import compact, lean, ranks
 from launcher.train.engine.offload import Store
 from launcher.train.engine.zero import ZeroEngine
 from tests.train.harness import (
+    branching_data,
     changed,
     plain_recipe,
     stop_after,
@@ -115,6 +116,22 @@ def test_offload_changes_no_bit_under_accumulation(tmp_path, monkeypatch, optimi
     train_here(changed(offloaded, run={"offload": True}))
     ours, expected = (master_weights(r.output / "checkpoints/step-3") for r in (offloaded, kept))
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_one_and_sixteen_micro_batches_agree_as_closely_with_offload(tmp_path, monkeypatch):
+    def gradient(micro_batches, offload):
+        train = {"precision": "bf16", "optimizer": "adamw", "global_batch_size": 16}
+        train |= {"max_steps": 1, "gradient_accumulation": micro_batches}
+        folder = tmp_path / f"{micro_batches}-{offload}"
+        recipe = plain_recipe(folder, method="full", train=train, run={"offload": offload})
+        branching_data(folder / "data.jsonl", rows=16)
+        monkeypatch.setattr(lean, "Store", CopyingStore if offload else Store)
+        assert train_here(recipe)["gradient_accumulation"] == micro_batches
+        state = load_file(recipe.output / "checkpoints/step-1/state/optimizer.safetensors")
+        return torch.cat([x.flatten() for name, x in state.items() if name.startswith("exp_avg/")])
+
+    gaps = [(gradient(1, offload) - gradient(16, offload)).norm() for offload in (False, True)]
+    assert gaps[1] == gaps[0] < 0.03 * gradient(2, False).norm()
 
 
 def test_gradients_are_summed_in_fp32_as_deepspeeds_are(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launcher.plan.path import LARGEST_FLASH_HEAD
 from launcher.train.layers import kernels
+from launcher.train.layers.compiler import if_it_compiles
 from launcher.train.layers.flash_cpu import FlashOnCpu
 from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, send
 from launcher.train.layers.tiles import Rule, attend_by_tiles
@@ -42,7 +43,9 @@ def attend(
         if not rule.cap:
             return _Flash.apply(query, key, value, sinks, layout.spans, rule)
         if sinks is None and size >= 16:
-            return _capped_on_gpu(query, key, value, layout, rule)
+            result = if_it_compiles(_capped_on_gpu, query, key, value, layout, rule)
+            if result is not None:
+                return result
     plain = rule == Rule(rule.scale) and sinks is None and value_size == size
     # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.
     if plain and query.is_cpu and query.dtype == torch.float32 and layout.longest > SHORT:
@@ -168,4 +171,4 @@ def _flex(scale: float, cap: float) -> Any:
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
         return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True)
 
-    return torch.compile(run)
+    return torch.compile(run, fullgraph=True)

@@ -20,6 +20,18 @@ def use_compiler(enabled: bool) -> None:
     _enabled = enabled
 
 
+def if_it_compiles(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result, or None. Compiling needs a C++ compiler, and a card that Triton supports."""
+    if not _enabled:
+        return None
+    try:
+        return function(*arguments)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        console.print(f"Kernels are not compiled: {str(error).splitlines()[0]}")
+        use_compiler(False)
+        return None
+
+
 def fused[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile once for any number of tokens, which is the first size of each matrix argument."""
 
@@ -42,12 +54,7 @@ def fused[Function: Callable[..., Any]](function: Function) -> Function:
                     inputs[number] = value = value.detach()
                 if value.dim() > 1 and len(value) > 1:
                     torch._dynamo.maybe_mark_dynamic(value, 0)  # documented, though named private
-        try:
-            return compiled()(*inputs)
-        except torch._dynamo.exc.ShortenTraceback as error:
-            # It needs a C++ compiler, and on a GPU a card that Triton supports.
-            console.print(f"Kernels are not compiled: {str(error).splitlines()[0]}")
-            use_compiler(False)
-            return function(*arguments)
+        result = if_it_compiles(compiled(), *inputs)
+        return function(*arguments) if result is None else result
 
     return cast(Function, dispatch)

@@ -19,6 +19,7 @@ from launcher.train.layers import kernels
 from launcher.train.layers.compiler import fused
 
 BLOCK = 64
+ROWS_AT_ONCE = 512  # of a weight, in fp32 while it is rounded
 FEWEST_GPU_ROWS = 17  # cuBLAS's int8 product takes no fewer, and other sizes in eights
 
 
@@ -102,9 +103,14 @@ class Int8Linear(nn.Linear):
         weight = (
             original.weight.data if isinstance(original, nn.Linear) else original.weight.data.t()
         )
-        values, scales = _rounded(_rotated(weight.float(), divided=True), None)
+        values = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
+        # Not a buffer, which a cast of the model would round.
+        self.scales = torch.empty(len(weight), device=weight.device)
+        for first in range(0, len(weight), ROWS_AT_ONCE):
+            rows = slice(first, first + ROWS_AT_ONCE)
+            values[rows], scales = _rounded(_rotated(weight[rows].float(), divided=True), None)
+            self.scales[rows] = scales.flatten()
         self.weight = nn.Parameter(values, requires_grad=False)
-        self.scales = scales.flatten()  # not a buffer, which a cast of the model would round
         self.bias = original.bias
 
     def forward(self, x: Tensor) -> Tensor:

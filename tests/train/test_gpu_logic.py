@@ -1,0 +1,111 @@
+"""What surrounds the GPU's flash kernel and CUDA graphs, with plain stand-ins for both."""
+
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from launcher.train import trials
+from launcher.train.layers import attention
+from tests.train.test_attention import RULES, assert_attention_is_exact
+from tests.train.test_paths import DEVICE, long_group, packed_loss, settled
+
+
+def each_span(
+    query, key, value, query_starts, key_starts, sizes, scale, window_size_left=None, **_
+):
+    """Per span: its slices, its tensors with heads first, and its masked scores."""
+    for spans in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        own, keys = (slice(*span) for span in spans)
+        q = query[own].transpose(0, 1)
+        k, v = (
+            x[keys].transpose(0, 1).repeat_interleave(len(q) // x.shape[1], 0) for x in (key, value)
+        )
+        assert q.shape[1] <= sizes[0] and k.shape[1] <= sizes[1]
+        behind = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(
+            k.shape[1]
+        )
+        hidden = (behind < 0) | (behind > (window_size_left or k.shape[1]))
+        yield own, keys, q, k, v, (scale * q @ k.mT).masked_fill(hidden, -torch.inf)
+
+
+def flash_forward(query, key, value, query_starts, key_starts, *sizes, **options):
+    result, totals = torch.full_like(query, torch.nan), torch.empty(query.shape[1::-1])
+    for own, *_, v, scores in each_span(
+        query, key, value, query_starts, key_starts, sizes, **options
+    ):
+        result[own], totals[:, own] = (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1)
+    return result, totals, None, None, None
+
+
+def flash_backward(grad, query, key, value, result, totals, *starts_and_sizes, **options):
+    """As the kernel does, it trusts `result` and `totals`, and leaves spare rows unwritten."""
+    grads = [torch.full_like(x, torch.nan) for x in (query, key, value)]
+    spans = each_span(query, key, value, *starts_and_sizes[:2], starts_and_sizes[2:], **options)
+    for own, keys, q, k, v, scores in spans:
+        weights, g = (scores - totals[:, own, None]).exp(), grad[own].transpose(0, 1)
+        along = (grad[own] * result[own]).sum(-1).t()[..., None]
+        grad_scores = options["scale"] * weights * (g @ v.mT - along)
+        grads[0][own] = (grad_scores @ k).transpose(0, 1)
+        for total, part in zip(grads[1:], (grad_scores.mT @ q, weights.mT @ g), strict=True):
+            total[keys] = part.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
+    return grads
+
+
+@pytest.fixture
+def flash_on_a_cpu(monkeypatch):
+    kernels = {
+        "_flash_attention_forward": flash_forward,
+        "_flash_attention_backward": flash_backward,
+    }
+    monkeypatch.setattr(attention, "aten", SimpleNamespace(**kernels))
+    monkeypatch.setattr(attention, "flash_serves", lambda *_: True)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_spans_sinks_and_shared_keys(name, flash_on_a_cpu):
+    for seed in range(8):
+        assert_attention_is_exact(seed, RULES[name])
+
+
+def assert_graphs_change_no_gradient(folder, precision, recomputed, tolerance):
+    objective, plan, _ = settled(folder, "qwen3", precision=precision)
+    sizes = {"micro_batch_tokens": 400, "micro_batch_keys": 900, "recomputed_layers": recomputed}
+    job = replace(plan.job, workload=replace(plan.job.workload, longest=160, sequences=8))
+    plan = replace(plan, job=job, choices=replace(plan.choices, share_prefixes=True, **sizes))
+    objective.train().follow(plan.choices)
+    objective.adapters.data.normal_(std=0.03)
+    groups = [long_group(), long_group()[3:], long_group()[-1:], long_group()]
+
+    def gradients():
+        losses = (packed_loss(objective, plan, group) for group in groups)
+        return torch.stack([torch.autograd.grad(loss, objective.adapters)[0] for loss in losses])
+
+    expected = gradients()
+    assert trials.capture_graphs(objective, plan, DEVICE, pytest.fail).choices.graph_sizes
+    replay = objective.graphs.replay
+    objective.graphs.replay = lambda *inputs: replay(*inputs) + 0  # fails if no graph has room
+    assert ((gradients() - expected).norm(dim=1) < tolerance * expected.norm(dim=1)).all()
+
+
+def test_padding_to_a_graphs_size_changes_no_gradient(tmp_path, monkeypatch, flash_on_a_cpu):
+    monkeypatch.setattr(trials, "graph_sizes", lambda *_: (64, 256, 448))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda function, *_, **__: function)
+    assert_graphs_change_no_gradient(tmp_path, "fp32", 1, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "Triton Error [CUDA]: out of memory",
+        "CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_each_librarys_way_of_running_out_of_memory_is_known(message):
+    assert trials.is_out_of_memory(RuntimeError(message))
+    assert not trials.is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
