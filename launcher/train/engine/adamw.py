@@ -142,13 +142,13 @@ class ChunkedAdamW(torch.optim.Optimizer):
     def _update(self, chunk: Chunk, group: dict[str, Any], offsets: Tensor | None) -> None:
         state = {kind: self.store.fetch(held) for kind, held in chunk.held.items()}
         weights, gradient = chunk.weights, state.pop(GRADIENT)
-        if self.gradient_factor != 1:
+        if self.gradient_factor is not None and self.gradient_factor != 1:
             gradient.mul_(self.gradient_factor)
         master = compact.master_of(weights, state[REMAINDER]) if REMAINDER in state else weights
         if offsets is None:
             moments = [state[kind] for kind in MOMENTS]
         else:
-            moments = compact.decode_moments(*(state[kind] for kind in MOMENTS_8BIT))
+            moments = list(compact.decode_moments(*(state[kind] for kind in MOMENTS_8BIT)))
         first, second = (moment.view(-1)[: len(weights)] for moment in moments)
         adamw(
             [master],

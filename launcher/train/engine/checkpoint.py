@@ -130,9 +130,9 @@ class _Reader:
             same_order = list(self.stored_sizes) == list(_adapter_sizes(self.engine))
             if f"{kind}/{name}" in self.in_state and same_order:
                 return self._stored(kind, name)
-            moments = (compact.in_blocks(self._moment(parameter, each)) for each in MOMENTS)
+            first, second = (compact.in_blocks(self._moment(parameter, each)) for each in MOMENTS)
             nearest = torch.tensor(0.5)
-            return compact.encode_moments(*moments, nearest, nearest)[MOMENTS_8BIT.index(kind)]
+            return compact.encode_moments(first, second, nearest, nearest)[MOMENTS_8BIT.index(kind)]
         if f"{REMAINDER}/{name}" in self.in_state and not self._in_other_dtype(parameter):
             return parameter.detach() if kind == WEIGHTS else self._stored(REMAINDER, name)
         master = self._master(parameter)
@@ -157,7 +157,7 @@ class _Reader:
         return self._as_bank({own: self._stored(kind, own) for own in _adapter_sizes(self.engine)})
 
     def _as_bank(self, adapters: dict[str, Tensor]) -> Tensor:
-        flat = torch.zeros(whole_shape(self.engine.objective.adapters))
+        flat = torch.zeros(sum(_adapter_sizes(self.engine).values()))
         for name, part in self.engine.objective.bank.split(flat).items():
             part.copy_(adapters[name].view(part.shape))
         return flat

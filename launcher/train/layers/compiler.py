@@ -39,7 +39,7 @@ def fused[Function: Callable[..., Any]](function: Function) -> Function:
     def compiled() -> Callable[..., Any]:
         torch._dynamo.config.recompile_limit = MOST_VARIANTS
         # It first meets the self-check's few tokens, and would shape its sums to suit those.
-        options = {"split_reductions": False, "cpp.dynamic_threads": True}
+        options: dict[str, Any] = {"split_reductions": False, "cpp.dynamic_threads": True}
         return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     @wraps(function)

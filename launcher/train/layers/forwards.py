@@ -29,7 +29,7 @@ def mixer_forwards(model: Any, current: Current) -> Forwards:
     for layer in layers_of(model):
         for mixer in mixers_of(layer, traits):
             forward = mixer.forward
-            if mixer is getattr(layer, traits.own_mask or "", None):
+            if mixer == getattr(layer, traits.own_mask or "", None):
                 mixer.config = copy.copy(config)
                 forward = partial(_with_own_mask, forward, mixer.config, layer.layer_type)
             forwards[mixer] = partial(per_sequence, forward, current)

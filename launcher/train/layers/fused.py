@@ -114,7 +114,8 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return kernels.rotate(grad, *ctx.angles, -1), None, None
+        cos, sin = ctx.angles
+        return kernels.rotate(grad, cos, sin, -1), None, None
 
 
 class _SplitAndRotate(torch.autograd.Function):

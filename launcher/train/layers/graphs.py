@@ -6,6 +6,7 @@ A small model's kernels finish faster than Python can start them. A graph starts
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ class Graphs:
         """Only one graph runs at a time, so they share their memory. The largest claims it."""
         pool = torch.cuda.graph_pool_handle()
         shared = adapters.detach().clone()
-        self.graphs = {}
+        self.graphs: dict[Capacity, Any] = {}
         for capacity in sorted(capacities, key=lambda each: -each.tokens):
             self.graphs[capacity] = torch.cuda.make_graphed_callables(
                 partial(_on_padded, decoder, sample, capacity),
@@ -73,7 +74,7 @@ class Graphs:
         assert batch.layout
         for capacity, graph in reversed(self.graphs.items()):
             if capacity.holds(batch.layout):
-                return graph(adapters, *capacity.padded(batch))  # type: ignore[operator]
+                return graph(adapters, *capacity.padded(batch))
         return None
 
 

@@ -56,10 +56,10 @@ class Norm:
     """An RMS norm module's arithmetic. Some families store the scale less an `offset` of one."""
 
     def __init__(self, module: Any, offset: int) -> None:
-        self.weight, self.offset = getattr(module, "weight", None), offset
+        self.weight: Any = getattr(module, "weight", None)
+        self.offset = offset
         self.eps = getattr(module, "variance_epsilon", None) or module.eps
-        wanted = self.weight is not None and self.weight.requires_grad
-        self.trained = (self.weight,) if wanted else ()
+        self.trained: tuple[Tensor, ...] = tuple(x for x in module.parameters() if x.requires_grad)
         self.frozen_scale: Tensor | None = None
 
     def _scale(self, x: Tensor) -> Tensor:
