@@ -20,7 +20,7 @@ OFFLOAD_STREAMS = 3  # one each to upload, compute and download
 GRADIENT_BYTES_IN_FLIGHT = 512 * MIB
 
 CUDA_CONTEXT = 1024 * MIB  # kernels, cuBLAS and NCCL
-WORKER_PROCESS = {"cpu": 600 * MIB, "gpu": 5120 * MIB}
+WORKER_PROCESS = {"cpu": 660 * MIB, "gpu": 5120 * MIB}
 IDLE_CUDA_LIBRARIES = 300 * MIB
 COMPILER = 100 * MIB
 # What the allocator wastes, as shares of the activations that are kept and of those that pass.

@@ -130,8 +130,12 @@ def test_one_and_sixteen_micro_batches_agree_as_closely_with_offload(tmp_path, m
         state = load_file(recipe.output / "checkpoints/step-1/state/optimizer.safetensors")
         return torch.cat([x.flatten() for name, x in state.items() if name.startswith("exp_avg/")])
 
-    gaps = [(gradient(1, offload) - gradient(16, offload)).norm() for offload in (False, True)]
-    assert gaps[1] == gaps[0] < 0.03 * gradient(2, False).norm()
+    wholes = [gradient(1, offload) for offload in (False, True)]
+    gaps = [
+        (whole - gradient(16, offload)).norm()
+        for whole, offload in zip(wholes, (False, True), strict=True)
+    ]
+    assert gaps[1] == gaps[0] < 0.03 * wholes[0].norm()
 
 
 def test_gradients_are_summed_in_fp32_as_deepspeeds_are(tmp_path, monkeypatch):
