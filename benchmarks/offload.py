@@ -191,7 +191,8 @@ def quality(folder: Path, options: argparse.Namespace) -> None:
 def distance_moved(base: Path, checkpoint: Path) -> float:
     """Of the master weights, in the L2 norm."""
     start, squares = open_tensors(base), 0.0
-    state = open_tensors(checkpoint / "state", "optimizer.safetensors")
+    files = (checkpoint / "state").glob("*.safetensors")
+    state = {name: x for path in files for name, x in open_tensors(path.parent, path.name).items()}
     for name, stored in open_tensors(checkpoint).items():
         weights = stored.load()
         if remainder := state.get(f"remainder/{name}"):
