@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 
 import psutil
-from safetensors.numpy import load_file
+from safetensors import deserialize
 
 from tests.pipeline.driver import Launch, alive, metrics, saved_steps, wait_until
 from tests.tiny import tiny_data, tiny_model
@@ -104,7 +104,7 @@ def kill(launch: Launch, rng: random.Random) -> None:
 
 def stored(run: Path, name: str) -> dict[str, bytes]:
     files = (run / name).glob("*.safetensors")
-    return {key: tensor.tobytes() for path in files for key, tensor in load_file(path).items()}
+    return {key: tensor["data"] for path in files for key, tensor in deserialize(path.read_bytes())}
 
 
 def result(run: Path) -> tuple:
