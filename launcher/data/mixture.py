@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.data.columns import IGNORE, Columns, mapped_names, read_mapping
 from launcher.data.formats.rows import DataFile
-from launcher.data.paths import EVAL_SPLITS, entries_of, find_files
+from launcher.data.paths import EVAL_SPLITS, entries_of, find_files, refuse_doubtful_folder
 from launcher.data.reader import MappedRow, Reader, Reading
 from launcher.errors import LaunchError
 from launcher.recipe.schema import DataSettings
@@ -48,6 +48,9 @@ class Mixture:
             self.eval = Part(
                 files, readings_for_new_rows([p.readings[0] for p in self.train], shared)
             )
+        held_out = {file.path.resolve() for file in self.eval.files} if self.eval else set()
+        for entry, part in zip(entries_of(settings), self.train, strict=True):
+            refuse_doubtful_folder(entry, part.files, held_out)
 
     def files(self) -> list[DataFile]:
         return [file for part in [*self.train, self.eval] if part for file in part.files]

@@ -26,6 +26,12 @@ SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev", "eval", "evaluation"),
     "test": ("test", "testing"),
 }
+# A file or folder that is called nothing else: `test/`, `val.json`, `test-00000-of-00001.parquet`.
+EVAL_NAME = re.compile(
+    f"({'|'.join(word for split in EVAL_SPLITS for word in SPLIT_WORDS[split])})"
+    r"([-_]?\d+(-of-\d+)?)?(\..+)?",
+    re.IGNORECASE,
+)
 
 
 def entries_of(settings: DataSettings) -> list[DataEntry]:
@@ -61,6 +67,28 @@ def find_files(key: str, path: str, splits: Sequence[str], left_out: list[str]) 
 
     wanted = [named["split"]] if named["split"] else splits
     return hub_files(named["repository"], named["subset"], wanted)
+
+
+def refuse_doubtful_folder(entry: DataEntry, files: list[DataFile], held_out: set[Path]) -> None:
+    """A folder may hold test rows, or one data set in two formats. A glob says what is meant."""
+    folder = Path(entry.path).expanduser()
+    if not folder.is_dir():
+        return
+    names = [file.path.relative_to(folder) for file in files if file.path.resolve() not in held_out]
+    remedy = f"Name the files to train on, or all of them with `{folder / '**/*.*'}`."
+    for_tests = [name for name in names if any(map(EVAL_NAME.fullmatch, name.parts))]
+    if entry.split == "train" and 0 < len(for_tests) < len(names):
+        raise LaunchError(
+            f"data.path: {folder / for_tests[0]} is named as evaluation data, and no file beside "
+            f"it is named `train`. {remedy}"
+        )
+    by_stem: dict[str, Path] = {}
+    for name in names:
+        if (twin := by_stem.setdefault(DATA_FILE.sub("", str(name)), name)) != name:
+            raise LaunchError(
+                f"data.path: {folder / twin} and {name.name} look like one data set in two "
+                f"formats, whose rows would be trained twice. {remedy}"
+            )
 
 
 def _files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:

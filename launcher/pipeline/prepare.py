@@ -77,7 +77,8 @@ def _resume_or_start(request: Request, planner: Planner) -> int:
     if request.overwrite and not is_same_unfinished_run(recipe, run):
         if not holds_only_copy(recipe, run):
             return _start(recipe, run, planner)
-        planner(replace(Prepared.from_run(recipe, run), optimizer=None))
+        prepared = replace(Prepared.from_run(recipe, run), optimizer=None)
+        _check_disk(run, prepared, planner(prepared), afresh=True)
         ownership.clear_results(run)
     try:
         inputs = resume(recipe, run)
@@ -118,6 +119,7 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
         inputs = Inputs(
             settings, stamps, tokens_digest(staging.data), starts_from_result=from_result
         )
+        _check_disk(run, prepared, plan, afresh=True)
 
         ownership.clear_run(run)
         write_whole(run.preflight, json_bytes(diagnosis.to_json()))
@@ -129,7 +131,6 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
     finally:
         discard(staging.path)
     show_summary(open_data(run.data))
-    _check_disk(run, prepared, plan)
     return total_steps(recipe, dataset)
 
 
@@ -152,14 +153,16 @@ def _write_base(
     return diagnosis
 
 
-def _check_disk(run: RunFolder, prepared: Prepared, plan: Plan | None) -> None:
+def _check_disk(
+    run: RunFolder, prepared: Prepared, plan: Plan | None, afresh: bool = False
+) -> None:
     recipe = prepared.recipe
     every = 1 if recipe.checkpoint.every == "auto" else recipe.checkpoint.every
     keep = min(recipe.checkpoint.keep, total_steps(recipe, prepared.dataset) // every + 1)
     best = 0
-    if plan and prepared.dataset.eval and not run.has_best:
+    if plan and prepared.dataset.eval and (afresh or not run.has_best):
         best = plan.job.trained * (plan.choices.width if recipe.method == "full" else 4)
-    prove_can_save(run, (plan or prepared).checkpoint_bytes, keep, best)
+    prove_can_save(run, (plan or prepared).checkpoint_bytes, keep, best, afresh)
 
 
 def _mark_running(run: RunFolder, steps: int) -> None:

@@ -102,13 +102,21 @@ def clear_drafts(run: RunFolder) -> None:
         restore_folder(folder)
 
 
-def prove_can_save(run: RunFolder, checkpoint_bytes: int, keep: int, other_bytes: int = 0) -> None:
-    """Fail now, not at the first save. The disk must hold `keep` checkpoints and one more."""
+def prove_can_save(
+    run: RunFolder, checkpoint_bytes: int, keep: int, other_bytes: int = 0, afresh: bool = False
+) -> None:
+    """Fail now, not at the first save. The disk must hold `keep` checkpoints and one more.
+
+    With `afresh`, the run's results are about to be deleted, so their space counts as free.
+    """
     with explain_write_errors(run):
         run.checkpoints.mkdir(exist_ok=True)
         disk.try_writing(run.checkpoints)
-    needed = checkpoint_bytes * max(1, keep + 1 - len(saved_steps(run))) + other_bytes
+    saved = [checkpoint_path(run, step) for step in saved_steps(run)]
+    needed = checkpoint_bytes * max(1, keep + 1 - (0 if afresh else len(saved))) + other_bytes
     free = shutil.disk_usage(run.checkpoints).free
+    for folder in (*saved, run.final, run.best) if afresh else ():
+        free += sum(path.lstat().st_size for path in folder.rglob("*.safetensors"))
     if free < needed:
         raise LaunchError(
             f"{run.checkpoints}: the disk has {free / 1e6:,.0f} MB free, and saving needs "

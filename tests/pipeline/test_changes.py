@@ -339,6 +339,16 @@ def test_the_disk_check_counts_the_precision_that_is_planned(monkeypatch):
     assert relaunch(planner=lambda _: plan)
 
 
+def test_overwrite_keeps_the_old_run_if_the_new_one_could_not_save(monkeypatch):
+    finished()
+    before = contents("run/final")
+    usage = shutil.disk_usage(".")._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(LaunchError, match="MB free"):
+        relaunch("method=full", overwrite=True)
+    assert before and contents("run/final") == before
+
+
 @pytest.mark.parametrize("linked", [False, True])
 def test_the_users_weights_are_shared_with_the_run_only_on_request(linked, monkeypatch):
     monkeypatch.setattr(fcntl, "ioctl", Mock(side_effect=OSError))  # no reflinks
