@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from launcher.errors import LaunchError
+from launcher.imports import limit_hub_timeouts
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 LICENSES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
@@ -25,6 +26,7 @@ class Unavailable(LaunchError):
 @contextmanager
 def explain_hub_errors(repository: str, kind: str = "model") -> Iterator[None]:
     """Turn a failed Hub request into a LaunchError. `kind` is `model` or `dataset`."""
+    limit_hub_timeouts()  # for callers of the Python API
     from huggingface_hub import errors
 
     try:

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 from launcher.errors import LaunchError
 
+LONGEST_TIMEOUT = 7 * 24 * 3600  # seconds
+
 
 def require(package: str, needed_by: str) -> None:
     """Refuse what needs a missing package. It imports nothing, so it can be called early."""
@@ -20,6 +22,16 @@ def keep_imports_offline() -> None:
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # the import then fails
     os.environ["USE_HUB_KERNELS"] = "0"  # transformers would miss the package
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
+def limit_hub_timeouts() -> None:
+    """Mirrors advise a timeout of decades, which overflows in the HTTP client as it connects.
+
+    huggingface_hub reads these when it is imported, so call this before.
+    """
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        if (seconds := os.environ.get(name, "")).isdecimal():
+            os.environ[name] = str(min(int(seconds), LONGEST_TIMEOUT))
 
 
 def hide_tritons_leak_report() -> None:

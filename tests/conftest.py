@@ -1,9 +1,10 @@
 import os
 import tempfile
 
-from launcher.imports import hide_tritons_leak_report, keep_imports_offline
+from launcher.imports import hide_tritons_leak_report, keep_imports_offline, limit_hub_timeouts
 
 keep_imports_offline()
+limit_hub_timeouts()
 hide_tritons_leak_report()
 
 # Tests run side by side, and their models are too small for threads to help.

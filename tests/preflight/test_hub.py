@@ -151,6 +151,11 @@ def test_a_failed_xet_download_gives_its_status_and_no_address(hub, tmp_path):
         assert f"storage answered with status {model[-3:]}" in message
 
 
+def test_a_mirrors_advice_of_an_endless_timeout_does_no_harm(hub, tmp_path):
+    found = ask(hub, tmp_path, "team/sound", HF_HUB_ETAG_TIMEOUT="1500000000")
+    assert found["team/sound"]["verdict"] == "healthy"
+
+
 def test_offline_the_cache_is_used_and_a_folder_needs_no_network(hub, tmp_path):
     ask(hub, tmp_path, "team/sound")
     hub.requests.clear()
