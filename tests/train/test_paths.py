@@ -165,3 +165,10 @@ def test_the_check_catches_the_faintest_leak_between_examples(tmp_path, monkeypa
     monkeypatch.setattr("launcher.train.objective.mixer_forwards", lambda *_: {})
     _, plan, notes = settled(tmp_path, "lfm2", precision="bf16", initializer_range=0.002)
     assert plan.choices.path == "general" and "see each other" in notes[0]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_with_and_without_the_processors_help(tmp_path, monkeypatch, native):
+    monkeypatch.setattr(kernels, "_cpu_multiplies", lambda dtype: native or dtype.itemsize == 4)
+    monkeypatch.setattr(kernels, "WIDENED_AT_ONCE", 1000)
+    assert_adapters_match_peft(tmp_path, "qwen3_5", "bf16", 0.1)

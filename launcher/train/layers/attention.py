@@ -33,6 +33,10 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """All tensors are (tokens, heads, size). `sinks` holds one more score for each head."""
+    if kernels.widens(query):
+        return attend(query.float(), key.float(), value.float(), layout, rule, sinks).to(
+            query.dtype
+        )
     if rule.window is not None and rule.window >= layout.longest:
         rule = replace(rule, window=None)
     size, value_size = query.shape[-1], value.shape[-1]

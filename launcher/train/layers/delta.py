@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from launcher.train.layers import kernels
 from launcher.train.layers.compiler import fused
 from launcher.train.layers.packing import Current, Layout, send
 from launcher.train.layers.projection import Projection
@@ -102,6 +103,9 @@ def delta_rule(
     As in the field's kernels, products run in the inputs' dtype, and the triangular solve and the
     state in fp32.
     """
+    if kernels.widens(value):
+        wide = delta_rule(query.float(), key.float(), value.float(), decay, beta, layout)
+        return wide.to(value.dtype)
     chunks = layout.once(Chunks, lambda: _chunks(layout))
     heads, dtype = value.shape[1], value.dtype
 

@@ -248,5 +248,5 @@ def _outer(routing: Routing, left: Tensor, right: Tensor) -> Tensor:
         return F.grouped_mm(left.t(), right, offs=routing.ends)
     stack = left.new_empty(len(routing.numbers), left.shape[1], right.shape[1])
     for matrix, (start, end) in zip(stack, pairwise(routing.bounds), strict=True):
-        torch.mm(left[start:end].t(), right[start:end], out=matrix)
+        matrix.copy_(kernels.product(left[start:end].t(), right[start:end]))
     return stack

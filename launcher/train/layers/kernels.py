@@ -11,6 +11,7 @@ from torch import Tensor
 from launcher.train.layers.compiler import fused
 
 FEWEST_FOR_ONEDNN = 4096  # elements. Below this, setting up a product costs more than computing it
+WIDENED_AT_ONCE = 2**23  # elements of a weight
 
 
 @cache
@@ -26,22 +27,44 @@ def _use_onednn(rows: Tensor) -> bool:
     return fits and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
+@cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has products in this dtype here. No public call says."""
+    if dtype is torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype is not torch.float16 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def widens(x: Tensor) -> bool:
+    """Whether to multiply in fp32. On an older CPU, torch's 16-bit products are 80 times slower."""
+    return x.is_cpu and not _cpu_multiplies(x.dtype)
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`."""
-    if _use_onednn(rows):
-        # No public call reaches oneDNN's fp32 product without first copying both operands.
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return F.linear(rows, weight, bias)
+    output = product(rows, weight.t())
+    return output if bias is None else output.add_(bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    return linear(left, right.t()) if _use_onednn(left) else torch.mm(left, right)
+    if _use_onednn(left):
+        # No public call reaches oneDNN's fp32 product without first copying both operands.
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    return _widened(left, right).to(left.dtype) if widens(left) else torch.mm(left, right)
+
+
+def _widened(left: Tensor, right: Tensor) -> Tensor:
+    wide, columns = left.float(), max(1, WIDENED_AT_ONCE // max(1, len(right)))
+    parts = [product(wide, part.float()) for part in right.split(columns, 1)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, in place where there is a total."""
     if total is None:
         return product(left, right)
+    if widens(left):
+        return total.add_(_widened(left, right))
     return total.add_(product(left, right)) if _use_onednn(left) else total.addmm_(left, right)
 
 

@@ -210,7 +210,7 @@ class _Project(torch.autograd.Function):
         if ctx.needs_input_grad[1] or layers.prelude.trained:
             if layers.int8:
                 grad_x = layers.int8.backward(grad)
-                grad_x = grad_x if grad_low is None else grad_x.addmm_(grad_low, down)
+                grad_x = grad_x if grad_low is None else kernels.add_product(grad_x, grad_low, down)
             else:
                 grad_x = None if grad_low is None else kernels.product(grad_low, down)
                 grad_x = kernels.add_product(grad_x, grad, layers.weight(grad))
