@@ -17,7 +17,6 @@ from launcher.model import adapter as adapters
 from launcher.model import provenance
 from launcher.model.writer import write_file
 from launcher.preflight.record import Record
-from launcher.run.inputs import read_inputs
 
 USE_MERGED = "Use `--format merged`."
 
@@ -28,6 +27,8 @@ def export_adapter(result: Result, out: Path) -> Exported:
     lora = read_lora(result.adapter)
     tensors = {name: finite_as(name, t.load(), t.dtype) for name, t in lora.tensors.items()}
     options = lora.options | {adapters.BASE_KEY: original}
+    if result.origin.revision:
+        options["revision"] = result.origin.revision
     record = Record.read(result.base)
     if repaired := {*record.rows_to_train, *record.untrained_rows}:
         indices, rows = _token_rows(result, lora, repaired)
@@ -52,7 +53,7 @@ def _original_model(result: Result) -> str:
     if result.adapter is None:
         raise LaunchError(f"--format adapter: this is a whole model, not an adapter. {USE_MERGED}")
     original = result.provenance.model or (result.recipe and result.recipe.model)
-    if result.run and (inputs := read_inputs(result.run)) and inputs.starts_from_result:
+    if result.origin.starts_from_result:
         raise LaunchError(
             f"--format adapter: this run began with the result of another, {original}, so its "
             f"adapter does not fit the original model. {USE_MERGED}"

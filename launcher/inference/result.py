@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from launcher import preflight
 from launcher.errors import LaunchError
-from launcher.hub import HUB_ID, locate
+from launcher.hub import locate
+from launcher.inference.original import at_revision, base_of, may_be_model
 from launcher.model import adapter as adapters
 from launcher.model.provenance import Provenance
 from launcher.model.reading import Damaged, parse_json, read_bytes
@@ -24,6 +25,7 @@ from launcher.report.metrics import read_metrics
 from launcher.report.terminal import console
 from launcher.run.checkpoints import checkpoint_path, damage_in, saved_steps
 from launcher.run.folder import RunFolder
+from launcher.run.inputs import Origin
 from launcher.run.results import read_manifest
 from launcher.tokenizer import Tokenizer
 
@@ -68,6 +70,10 @@ class Result:
     @cached_property
     def provenance(self) -> Provenance:
         return Provenance.read(self.adapter or self.folder)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return Origin.of_run(self.run) if self.run else Origin.of_result(self.folder) or Origin()
 
     @cached_property
     def shape(self) -> "ModelShape":
@@ -136,7 +142,9 @@ class Result:
             return replace(self, adapter=None)
         if self.run:
             return replace(self, base=self.run.base) if self.recipe else None
-        if (model := self.provenance.model) and _may_be_model(model):
+        model = self.provenance.model
+        if model and may_be_model(model) and not self.origin.starts_from_result:
+            model = at_revision(model, self.origin.revision)
             settings = TokenizerSettings(path=str(self.folder))
             base = _repaired(model, settings, self.scratch / "before", self.trust_remote_code)
             return replace(self, base=base)
@@ -190,7 +198,7 @@ def _outside_a_run(
     name: str, folder: Path, settings: TokenizerSettings | None, scratch: Path, trust: bool
 ) -> tuple[Path, Path]:
     """The folder with the weights and the folder with the tokenizer, repaired as needed."""
-    is_ours = Provenance.read(folder).method is not None and Path(name).expanduser().is_dir()
+    is_ours = Provenance.read(folder).method is not None
     if not adapters.is_adapter(folder):
         if is_ours:
             preflight.inspect(name, trust_remote_code=trust).raise_if_refused()
@@ -202,24 +210,15 @@ def _outside_a_run(
             f"{name}: holds both a model and an adapter, so it is unclear whether they "
             f"have been merged. Move config.json or {adapters.CONFIG} out of it."
         )
-    model = str(adapters.find_base(folder))
-    if not _may_be_model(model):
-        raise LaunchError(
-            f"{folder / adapters.CONFIG}: the adapter's base, {model}, is not a model folder on "
-            f"this machine. Set `{adapters.BASE_KEY}` to the model's folder or Hub id."
-        )
+    model = base_of(folder)
+    if not (is_ours and Path(name).expanduser().is_dir()):
+        preflight.inspect(name).raise_if_refused()  # this also downloads its weights
     if is_ours:  # repairing the original for this tokenizer gives the run's base again
-        return _repaired(
-            model, TokenizerSettings(path=str(folder)), scratch / "base", trust
-        ), folder
-    preflight.inspect(name).raise_if_refused()
+        settings = TokenizerSettings(path=str(folder))
+        return _repaired(model, settings, scratch / "base", trust), folder
     base = _repaired(model, settings, scratch / "base", trust)
     has_tokenizer = any((folder / file).exists() for file in VOCABULARY_FILES)
     return base, _repaired(name, None, scratch / "adapter", trust) if has_tokenizer else base
-
-
-def _may_be_model(name: str) -> bool:
-    return Path(name, "config.json").is_file() or bool(HUB_ID.fullmatch(name))
 
 
 def trained_folder(name: str, *, unfinished: bool = False) -> tuple[RunFolder | None, Path]:

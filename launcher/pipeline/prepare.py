@@ -22,7 +22,7 @@ from launcher.pipeline.resume import (
     resume,
     total_steps,
 )
-from launcher.pipeline.sources import read_sources, starts_from_result
+from launcher.pipeline.sources import hub_revision, read_sources, starts_from_result
 from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.planner import Plan
 from launcher.preflight import Diagnosis, show, write_repaired
@@ -117,7 +117,11 @@ def _start(recipe: Recipe, run: RunFolder, planner: Planner) -> int:
         stamps["model"] = list(map(Stamp.of, files["model"]))
         settings = changes.anchored(recipe, run).model_dump(mode="json")
         inputs = Inputs(
-            settings, stamps, tokens_digest(staging.data), starts_from_result=from_result
+            settings,
+            stamps,
+            tokens_digest(staging.data),
+            starts_from_result=from_result,
+            revision=hub_revision(diagnosis),
         )
         _check_disk(run, prepared, plan, afresh=True)
 

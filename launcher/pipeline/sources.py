@@ -70,3 +70,8 @@ def starts_from_result(recipe: Recipe, diagnosis: Diagnosis) -> bool:
     """Whether `model` stood for another folder, or for a part of a run."""
     folder = Path(recipe.model)
     return diagnosis.model != recipe.model or bool(RunFolder.containing(folder))
+
+
+def hub_revision(diagnosis: Diagnosis) -> str | None:
+    """The commit of a model from the Hub, which names its folder in the cache."""
+    return None if Path(diagnosis.model).is_dir() else diagnosis.repair.folder.name

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from launcher.files import aside, json_bytes, names_in, publish, restore_folder
 from launcher.model import adapter as adapters
 from launcher.run import disk
 from launcher.run.folder import MANIFEST, RunFolder
+from launcher.run.inputs import Origin
 from launcher.run.ownership import delete_checkpoint
 
 FORMAT = 2  # format 1 differs only inside state/, and still loads
@@ -36,7 +38,7 @@ def saved_steps(run: RunFolder) -> list[int]:
 def seal(run: RunFolder, draft: Path, step: int, keep: int) -> None:
     """Publish a draft that every rank has finished writing, and only then prune."""
     manifest = {"format": FORMAT, "step": step, "xxh3_64": _checksums(draft, names_in(draft))}
-    (draft / MANIFEST).write_bytes(json_bytes(manifest))
+    (draft / MANIFEST).write_bytes(json_bytes(manifest | {"origin": asdict(Origin.of_run(run))}))
     publish(draft, checkpoint_path(run, step))
     for old in saved_steps(run)[:-keep]:
         delete_checkpoint(checkpoint_path(run, old))

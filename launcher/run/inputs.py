@@ -1,6 +1,7 @@
 """`RUN/inputs.json`: the one record of what a run was made from."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import xxhash
 
 from launcher.errors import LaunchError
-from launcher.files import LARGE_FILE, digest, write_whole
+from launcher.files import LARGE_FILE, digest, read_object, write_whole
 from launcher.recipe import Recipe, recipe_text
-from launcher.run.folder import RunFolder
+from launcher.run.folder import MANIFEST, RunFolder
 from launcher.run.format1 import scattered_inputs
 from launcher.run.ownership import users_files
 
@@ -52,10 +53,38 @@ class Inputs:
     """How many times the run was made longer after it had made progress."""
     starts_from_result: bool = False
     """Whether `model` named a run, a checkpoint or an adapter rather than an original model."""
+    revision: str | None = None
+    """The commit of a model from the Hub."""
 
     @cached_property
     def recipe(self) -> Recipe:
         return Recipe.model_validate(self.settings)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run's base was made from. Each result's manifest has it, for a copy that is alone."""
+
+    revision: str | None = None
+    checksum: str | None = None  # of a local model's files
+    starts_from_result: bool = False
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> "Origin":
+        try:
+            inputs = read_inputs(run) or Inputs({})
+        except LaunchError:  # a damaged record must not fail a save
+            return cls()
+        digests = "".join(sorted(stamp.digest for stamp in inputs.files.get("model", [])))
+        checksum = xxhash.xxh3_128_hexdigest(digests.encode()) if digests else None
+        return cls(inputs.revision, checksum, inputs.starts_from_result)
+
+    @classmethod
+    def of_result(cls, folder: Path) -> "Origin | None":
+        """None for an export, for a result of format 1, and for one from elsewhere."""
+        with suppress(KeyError, TypeError):
+            return cls(**read_object(folder / MANIFEST)["origin"])
+        return None
 
 
 def length_of(recipe: Recipe) -> tuple[str, float]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from launcher.files import aside, restore_folder
 from launcher.run.folder import RunFolder
-from launcher.run.inputs import read_inputs
+from launcher.run.inputs import Origin, read_inputs
 from launcher.run.ownership import install, read_manifest, write_manifest
 
 __all__ = ["is_finished", "read_manifest", "saving"]
@@ -24,7 +25,12 @@ def saving(run: RunFolder, folder: Path, step: int, **facts: Any) -> Iterator[Pa
     draft.mkdir()
     try:
         yield draft
-        write_manifest(draft, folder, step=step, extensions=_extensions(run), **facts)
+        facts |= {
+            "step": step,
+            "extensions": _extensions(run),
+            "origin": asdict(Origin.of_run(run)),
+        }
+        write_manifest(draft, folder, **facts)
         install(draft, folder)
     finally:
         restore_folder(folder)
