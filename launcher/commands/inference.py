@@ -13,6 +13,11 @@ from launcher.inference.sampling import Sampling
 
 if TYPE_CHECKING:
     from launcher.data import Prompting
+    from launcher.inference.result import Result
+
+NO_SYSTEM_PROMPT = (
+    "note: It was trained with a system prompt that this copy lacks. Give it as --system."
+)
 
 System = Annotated[str | None, typer.Option(help="A system prompt (default: that of training).")]
 Columns = Annotated[
@@ -43,7 +48,7 @@ def chat(
     with open_result(run, for_chat=True, trust_remote_code=trust_remote_code) as result:
         from launcher.inference.chat import chat  # after the checks: it imports torch
 
-        chat(result, prompt, system, Sampling(max_tokens, temperature))
+        chat(result, prompt, _prompting(result, system).system, Sampling(max_tokens, temperature))
 
 
 def generate(
@@ -61,7 +66,7 @@ def generate(
     from launcher.inference.result import open_result
 
     with open_result(run, for_chat=True, trust_remote_code=trust_remote_code) as result:
-        prompting = _overridden(result.prompting, system, columns)
+        prompting = _prompting(result, system, columns)
         write_answers(result, data, prompting, out.expanduser(), Sampling(max_tokens, temperature))
 
 
@@ -88,7 +93,7 @@ def evaluate(
     if data is None and (system is not None or columns):
         raise LaunchError("--system and --column need --data: the held-out rows are tokenized.")
     with open_result(run, for_chat=True, trust_remote_code=trust_remote_code) as result:
-        prompting = _overridden(result.prompting, system, columns)
+        prompting = _prompting(result, system, columns)
         comparison = evaluate(result, data, prompting, limit=limit, max_tokens=max_tokens)
     if as_json:
         typer.echo(json.dumps(comparison, indent=2))
@@ -96,7 +101,13 @@ def evaluate(
         show_comparison(comparison)
 
 
-def _overridden(trained: "Prompting", system: str | None, columns: list[str] | None) -> "Prompting":
+def _prompting(
+    result: "Result", system: str | None, columns: list[str] | None = None
+) -> "Prompting":
+    """That of training, under --system and --column."""
+    trained = result.prompting
+    if system is None and result.lacks_system_prompt:
+        typer.echo(NO_SYSTEM_PROMPT, err=True)
     if system is not None:
         entries = [entry | {"system": system} for entry in trained.entries]
         trained = replace(trained, system=system, entries=entries)

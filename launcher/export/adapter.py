@@ -1,6 +1,5 @@
 """An adapter for the original model, rather than for the run's repaired copy of it."""
 
-from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -12,9 +11,8 @@ from launcher.export.destination import Exported, differs, new_folder
 from launcher.export.lora import PREFIX, TOKEN_ROWS, Lora, read_lora
 from launcher.export.weights import base_tensors, finite_as
 from launcher.files import json_bytes
-from launcher.inference.result import Result
+from launcher.inference.result import PRIVATE_PROMPTING, Result
 from launcher.model import adapter as adapters
-from launcher.model import provenance
 from launcher.model.writer import write_file
 from launcher.preflight.record import Record
 
@@ -42,8 +40,6 @@ def export_adapter(result: Result, out: Path) -> Exported:
             if not tensor.equal(tensors[name]):
                 raise differs(out, name)
         (draft / adapters.CONFIG).write_bytes(json_bytes(options))
-        trained = replace(result.provenance, model=original, prompting=asdict(result.prompting))
-        (draft / provenance.FILE_NAME).write_bytes(trained.to_bytes())
         write_accessories(result, draft, "adapter")
     proof = f"an adapter for {original}, whose {len(tensors)} tensors read back as written"
     return Exported([out], proof, _notes(result, original, options))
@@ -97,8 +93,8 @@ def _notes(result: Result, original: str, options: dict) -> list[str]:
     notes = []
     if Path(original).is_absolute():
         notes.append(
-            f"The original model is a local folder. Elsewhere, set `{adapters.BASE_KEY}` in "
-            f"{adapters.CONFIG} to its place there or to its Hub id."
+            f"The original model is a local folder, and {adapters.CONFIG} holds its path. To share "
+            f"the adapter, set `{adapters.BASE_KEY}` there to the model's Hub id or its new place."
         )
     if options.get("trainable_token_indices"):
         size = result.tokenizer.backend.get_vocab_size()
@@ -111,6 +107,7 @@ def _notes(result: Result, original: str, options: dict) -> list[str]:
         notes.append("It was trained by QLoRA, so it fits best on the model loaded in 4-bit NF4.")
     if result.prompting.system:
         notes.append(
-            f"It expects the system prompt of training, which {provenance.FILE_NAME} holds."
+            f"It expects the system prompt of training. That is in {PRIVATE_PROMPTING}, which "
+            "`hf upload` leaves out."
         )
     return notes

@@ -15,7 +15,6 @@ from launcher.report.terminal import console, printable
 
 def chat(result: Result, prompt: str | None, system: str | None, sampling: Sampling) -> None:
     """Answer `prompt`, or else each line of standard input as one conversation."""
-    system = result.prompting.system if system is None else system
     opening = [{"role": "system", "content": system}] if system else []
     generator = Generator(result)
     turns: list[dict[str, str]] = []

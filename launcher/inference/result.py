@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from launcher import preflight
 from launcher.errors import LaunchError
+from launcher.files import read_object
 from launcher.hub import locate
 from launcher.inference.original import at_revision, base_of, may_be_model
 from launcher.model import adapter as adapters
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from launcher.model.shape import ModelShape
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# An export's system prompts. The Hub's client leaves this folder out of every upload.
+PRIVATE_PROMPTING = ".cache/huggingface/prompting.json"
 
 
 @dataclass(frozen=True)
@@ -124,9 +127,19 @@ class Result:
         """The system prompt, the columns and the template's arguments, as in training."""
         from launcher.data import Prompting, trained_prompting
 
-        if self.provenance.prompting:
-            return Prompting(**self.provenance.prompting)
+        if stored := self._stored_prompting:
+            return Prompting(**{key: stored[key] for key in stored if key != "system_withheld"})
         return trained_prompting(self.recipe, None) if self.recipe else Prompting()
+
+    @property
+    def lacks_system_prompt(self) -> bool:
+        """Whether this is an uploaded export that was trained with one."""
+        return "system_withheld" in self._stored_prompting
+
+    @cached_property
+    def _stored_prompting(self) -> dict[str, Any]:
+        private = read_object((self.adapter or self.folder) / PRIVATE_PROMPTING)
+        return private or self.provenance.prompting or {}
 
     @property
     def steps(self) -> int:

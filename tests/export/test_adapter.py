@@ -1,9 +1,11 @@
 """Adapters that leave their run: exported for the original model, or copied alone."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoTokenizer
 
@@ -12,6 +14,13 @@ from tests.export.test_trained import train
 from tests.train.harness import plain_recipe
 
 NEW_TOKENS = {"add_tokens": ["river", "harbour lantern", "never in the data"]}
+
+
+def uploaded(folder):
+    """The files that `hf upload` would send."""
+    names = [str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()]
+    sent = filter_repo_objects(names, ignore_patterns=DEFAULT_IGNORE_PATTERNS)
+    return {name: Path(folder, name).read_bytes() for name in sent}
 
 
 @pytest.mark.parametrize(
@@ -38,11 +47,28 @@ def test_the_result_outlives_its_run(tmp_path, launch, config, tokenizer):
 
     exported = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(logits(exported, ids), expected, atol=1e-5, rtol=0)
-    assert not any(str(run).encode() in path.read_bytes() for path in tmp_path.glob("adapter/*"))
+    assert not any(str(run).encode() in content for content in uploaded("adapter").values())
     for name in ("alone", "adapter"):
         assert launch("chat", name, *asking)[:2] == answer
     assert launch("export", "alone", "--format", "merged", "--out", "merged")[0] == 0
     torch.testing.assert_close(logits(load(tmp_path / "merged"), ids), expected, atol=1e-4, rtol=0)
+
+
+def test_an_export_knows_its_system_prompt_and_an_upload_does_not(tmp_path, launch):
+    system = "secret harbour words"
+    run = train(plain_recipe(tmp_path, data={"system": system}))
+    asking = ("--prompt", "river", "--max-tokens", 8)
+    answer = launch("chat", run, *asking)[1]
+    for kind, with_local_path in (("adapter", ["adapter_config.json"]), ("merged", [])):
+        assert launch("export", run, "--format", kind, "--out", kind)[0] == 0
+        assert launch("chat", kind, *asking)[1] == answer
+        sent = uploaded(kind)
+        assert not any(system.encode() in content for content in sent.values())
+        assert [name for name in sent if str(tmp_path).encode() in sent[name]] == with_local_path
+        shutil.rmtree(Path(kind, ".cache"))
+        _, other, notes = launch("chat", kind, *asking)
+        assert other != answer and "--system" in notes
+        assert launch("chat", kind, *asking, "--system", system)[1] == answer
 
 
 def test_what_has_no_portable_adapter_says_why(tmp_path, launch):
