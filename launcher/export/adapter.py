@@ -1,11 +1,13 @@
 """An adapter for the original model, rather than for the run's repaired copy of it."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
 from launcher.errors import LaunchError
+from launcher.export import stacking
 from launcher.export.accessories import write_accessories
 from launcher.export.destination import Exported, differs, new_folder
 from launcher.export.lora import PREFIX, TOKEN_ROWS, Lora, read_lora
@@ -14,52 +16,73 @@ from launcher.files import json_bytes
 from launcher.inference.result import PRIVATE_PROMPTING, Result
 from launcher.model import adapter as adapters
 from launcher.model.writer import write_file
-from launcher.preflight.record import Record
+from launcher.preflight.record import Record, source_changes
+from launcher.run.folder import MERGED_ADAPTER
 
 USE_MERGED = "Use `--format merged`."
 
 
 def export_adapter(result: Result, out: Path) -> Exported:
-    original = _original_model(result)
-    assert result.adapter
-    lora = read_lora(result.adapter)
-    tensors = {name: finite_as(name, t.load(), t.dtype) for name, t in lora.tensors.items()}
-    options = lora.options | {adapters.BASE_KEY: original}
-    if result.origin.revision:
-        options["revision"] = result.origin.revision
-    record = Record.read(result.base)
-    if repaired := {*record.rows_to_train, *record.untrained_rows}:
-        indices, rows = _token_rows(result, lora, repaired)
-        options["trainable_token_indices"] = indices
-        tensors |= rows
-    tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-
-    with new_folder(out) as draft:
-        write_file(draft / adapters.ENTRIES[0], tensors)
-        for name, tensor in load_file(draft / adapters.ENTRIES[0]).items():
-            if not tensor.equal(tensors[name]):
-                raise differs(out, name)
-        (draft / adapters.CONFIG).write_bytes(json_bytes(options))
-        write_accessories(result, draft, "adapter")
-    proof = f"an adapter for {original}, whose {len(tensors)} tensors read back as written"
-    return Exported([out], proof, _notes(result, original, options))
-
-
-def _original_model(result: Result) -> str:
     if result.adapter is None:
         raise LaunchError(f"--format adapter: this is a whole model, not an adapter. {USE_MERGED}")
-    original = result.provenance.model or (result.recipe and result.recipe.model)
-    if result.origin.starts_from_result:
-        raise LaunchError(
-            f"--format adapter: this run began with the result of another, {original}, so its "
-            f"adapter does not fit the original model. {USE_MERGED}"
-        )
     if not result.run and not result.provenance.method:
         raise LaunchError(
             f"--format adapter: {result.adapter} was not trained by launch, so it already names "
             "its own base. Use the folder as it is."
         )
-    return str(original or adapters.find_base(result.adapter))
+    with new_folder(out) as draft:
+        options, count = write_adapter(result, draft)
+        write_accessories(result, draft, "adapter")
+    proof = (
+        f"an adapter for {options[adapters.BASE_KEY]}, whose {count} tensors read back as written"
+    )
+    return Exported([out], proof, _notes(result, options))
+
+
+def write_adapter(result: Result, folder: Path) -> tuple[dict[str, Any], int]:
+    """Write PEFT's two files. Returns the adapter's options and its number of tensors."""
+    assert result.adapter
+    lora, record = read_lora(result.adapter), Record.read(result.base)
+    options, tensors = dict(lora.options), {name: t.load() for name, t in lora.tensors.items()}
+    new_rows = {*record.rows_to_train, *record.untrained_rows}
+    if result.origin.starts_from_result:
+        earlier = _earlier_adapter(result, lora)
+        shared, tensors = stacking.stacked(earlier, lora)
+        options |= shared | {
+            key: earlier.options.get(key) for key in (adapters.BASE_KEY, "revision")
+        }
+        for key in earlier.tensors:
+            if key.endswith(TOKEN_ROWS):
+                new_rows.update(earlier.token_rows(key.removesuffix(TOKEN_ROWS)))
+    else:
+        original = result.provenance.model or (result.recipe and result.recipe.model)
+        options[adapters.BASE_KEY] = str(original or adapters.find_base(result.adapter))
+        options["revision"] = result.origin.revision or options.get("revision")
+    if new_rows:
+        options["trainable_token_indices"], rows = _token_rows(result, lora, new_rows)
+        tensors |= rows
+    tensors = {PREFIX + name: finite_as(name, t, t.dtype) for name, t in tensors.items()}
+
+    write_file(folder / adapters.ENTRIES[0], tensors)
+    for name, tensor in load_file(folder / adapters.ENTRIES[0]).items():
+        if not tensor.equal(tensors[name]):
+            raise differs(folder, name)
+    (folder / adapters.CONFIG).write_bytes(json_bytes(options))
+    return options, len(tensors)
+
+
+def _earlier_adapter(result: Result, lora: Lora) -> Lora:
+    """The adapter that the run began with, if it and the run's own can be written as one."""
+    folder = result.run.base / MERGED_ADAPTER if result.run else None
+    if folder and adapters.is_adapter(folder) and not result.is_qlora:
+        earlier = read_lora(folder)
+        if all(stacking.can_stack(each, result.shape.model) for each in (earlier, lora)):
+            return earlier
+    raise LaunchError(
+        f"--format adapter: this was trained on top of another result, {result.provenance.model}. "
+        "The two make one adapter only from the run's folder, and if both are LoRA on linear "
+        f"layers, not QLoRA. {USE_MERGED}"
+    )
 
 
 def _token_rows(
@@ -89,8 +112,13 @@ def _token_rows(
     return indices, tensors
 
 
-def _notes(result: Result, original: str, options: dict) -> list[str]:
-    notes = []
+def _notes(result: Result, options: dict[str, Any]) -> list[str]:
+    notes, original = [], options[adapters.BASE_KEY]
+    if result.run and not result.origin.starts_from_result:
+        notes += [
+            f"{change} since the run began. The adapter fits the model as it was then."
+            for change in source_changes(original, result.run.base)[:1]
+        ]
     if Path(original).is_absolute():
         notes.append(
             f"The original model is a local folder, and {adapters.CONFIG} holds its path. To share "

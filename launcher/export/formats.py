@@ -1,11 +1,14 @@
 """An export from start to end. What can be refused cheaply is refused before torch is imported."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.export.destination import Exported, free_folder, free_gguf_paths
+from launcher.files import whole_folder
 from launcher.imports import require
 from launcher.inference.result import open_result
+from launcher.run.folder import MERGED_ADAPTER
 
 DTYPES = {"merged": ("fp32", "bf16", "fp16"), "gguf": ("fp16", "bf16", "q8_0", "fp32")}
 SPELLINGS = {
@@ -66,3 +69,15 @@ def _checked_dtype(kind: str, typed: str | None) -> str | None:
         more = " For smaller files, run llama-quantize on the f16 one." if kind == "gguf" else ""
         raise LaunchError(f"--dtype {typed}: --format {kind} takes {choices}.{more}")
     return dtype
+
+
+def merge_for_training(name: str, out: Path, trust_remote_code: bool) -> None:
+    """Merge an adapter into `out`, and keep it there for `--format adapter` of the new run."""
+    from launcher.export.adapter import write_adapter
+    from launcher.export.merged import export_merged
+
+    with open_result(name, near=out, trust_remote_code=trust_remote_code) as result:
+        export_merged(result, out, None)
+        if not result.is_qlora:  # that is merged into rounded weights, not into the original's
+            with suppress(LaunchError), whole_folder(out / MERGED_ADAPTER) as draft:
+                write_adapter(result, draft)

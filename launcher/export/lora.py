@@ -71,7 +71,7 @@ class Lora:
                 matrix = shape[-2:][::-1] if transposed else shape[-2:]
                 fits = up is not tensor and (up.shape[0], tensor.shape[1]) == matrix
                 rank = tensor.shape[0] // math.prod(shape[:-2])
-                edits[name] = partial(_add, tensor, up, self._scale(name, rank), transposed)
+                edits[name] = partial(_add, tensor, up, self.scale(name, rank), transposed)
             if not fits:
                 raise Misfit(f"{key} does not fit {name}, of shape {shape}")
         return edits
@@ -104,7 +104,7 @@ class Lora:
         is_stack = model.get_parameter(wrapped[depth]).ndim == 3
         return wrapped[depth], is_stack and getattr(layer, "is_transposed", False)
 
-    def _scale(self, name: str, rank: int) -> float:
+    def scale(self, name: str, rank: int) -> float:
         key = name.removesuffix(".weight")
         patterns = (self.options.get("alpha_pattern") or {}).items()
         matches = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", key))

@@ -32,7 +32,7 @@ from launcher.report.terminal import console
 from launcher.report.trackers import check_trackers
 from launcher.run import ownership
 from launcher.run.checkpoints import clear_drafts, explain_write_errors, prove_can_save
-from launcher.run.folder import RunFolder
+from launcher.run.folder import MERGED_ADAPTER, RunFolder
 from launcher.run.inputs import Inputs, Stamp, read_inputs, tokens_digest, write_inputs
 from launcher.run.state import State, read_state, record_end, update_state
 from launcher.tokenizer import Tokenizer
@@ -151,6 +151,8 @@ def _write_base(
     )
     diagnosis.raise_if_refused()
     show(diagnosis)
+    if just_merged and (adapter := diagnosis.repair.folder / MERGED_ADAPTER).is_dir():
+        adapter.replace(staging.base / MERGED_ADAPTER)
     if dataset.template_kwargs:  # so that the result answers in the mode that it was trained in
         tokenizer = with_template_defaults(Tokenizer.load(staging.base), dataset.template_kwargs)
         tokenizer.write(staging.base)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from launcher.data import Dataset, prepare_data
-from launcher.export.formats import export_model
+from launcher.export.formats import merge_for_training
 from launcher.hub import locate
 from launcher.inference.result import trained_folder
 from launcher.model.adapter import find_base
@@ -56,7 +56,7 @@ def check_model(
         folder = folder if run else locate(recipe.model).folder
         if merged:
             console.print(f"Merging the adapter {recipe.model} into its base model.")
-            export_model(recipe.model, "merged", merged, trust_remote_code=recipe.trust_remote_code)
+            merge_for_training(recipe.model, merged, recipe.trust_remote_code)
             diagnosis = check(merged)
         else:
             own = str(folder) if (folder / "tokenizer.json").is_file() else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MANIFEST = "manifest.json"
+MERGED_ADAPTER = "merged_adapter"  # in base/: the adapter that `model` named
 RESULT_MARKERS = (MANIFEST, "launch.json")  # the final/ of format 1 has only the second
 
 

@@ -1,4 +1,4 @@
-"""A result that has left its run goes back onto the model that it was trained from, or is refused."""
+"""A result that has left its run goes back onto the model that it was trained from."""
 
 import json
 import shutil
@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 
 from launcher.hub import Location
-from tests.export.helpers import lively_model
+from tests.export.helpers import add_adapter, lively_model, load
 from tests.pipeline.in_process import launch_here, logits
 from tests.tiny import tiny_data
 
@@ -88,3 +88,24 @@ def test_a_copy_that_was_trained_on_top_of_a_result_needs_its_own_run(launch):
     shutil.rmtree("second")  # run/final is no stand-in: training on replaces it
     status, _, error = launch("chat", "alone", "--prompt", "river")
     assert (status, "`base/` of its own run" in error) == (2, True)
+
+
+def test_a_run_that_began_with_an_adapter_exports_one_adapter_for_the_original(launch):
+    add_adapter(Path("model"), "foreign", target_modules=["q_proj"], use_rslora=True)
+    launch_here("model=foreign", "tokenizer.add_tokens=[river, harbour lantern]", "lora.rank=2")
+    launch_here("model=run", "output=second", "lora.targets=[q_proj, up_proj]")
+    ids = torch.tensor([[5, 264, 307, 300, 12]])  # the two added tokens are 264 and 307
+    expected = PeftModel.from_pretrained(load("second/base"), "second/final")(ids).logits
+    for folder in ("foreign", "run"):
+        shutil.rmtree(folder)
+    assert launch("export", "second", "--format", "adapter", "--out", "adapter")[0] == 0
+    shutil.rmtree("second")
+    exported = AutoPeftModelForCausalLM.from_pretrained("adapter")
+    torch.testing.assert_close(exported(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_says_that_its_original_was_rewritten(tmp_path, launch):
+    launch_here()
+    lively_model(tmp_path / "model", initializer_range=0.1)
+    notes = launch("export", "run", "--format", "adapter", "--out", "adapter")[2]
+    assert "has changed since the run began" in notes

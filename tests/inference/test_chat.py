@@ -1,10 +1,18 @@
 import io
 
 import pytest
+from gguf import GGUFReader
+from peft import PeftModel
+from transformers import AutoTokenizer
 
 from tests.export.helpers import TURN_END, edit_json, load, make_run
 from tests.inference.helpers import greedy, wordy_model
-from tests.tiny import tiny_model
+from tests.pipeline.in_process import launch_here
+from tests.tiny import TEMPLATE, tiny_data, tiny_model
+
+THINKING_TEMPLATE = TEMPLATE + (
+    "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+)
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
@@ -53,3 +61,34 @@ def test_a_prompt_longer_than_the_context_is_refused(tmp_path, launch):
     status, _, error = launch("chat", "model", "--prompt", "x" * 600)
     assert status == 2
     assert "context is 512" in error
+
+
+@pytest.mark.parametrize("asked_for", [True, False])
+def test_chat_and_gguf_use_the_mode_of_training(tmp_path, launch, asked_for):
+    """The template thinks by default. The recipe, or else rows without reasoning, turn that off."""
+    source = wordy_model(tmp_path / "model")
+    (source / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    tiny_data(tmp_path / "data.jsonl")
+    (tmp_path / "recipe.yaml").write_text("{model: model, output: run, data: {path: data.jsonl}}")
+    switch = ["tokenizer.chat_template_kwargs={enable_thinking: false}"] * asked_for
+    launch_here("train.max_steps=1", "train.precision=fp32", *switch)
+    tokenizer, chat = AutoTokenizer.from_pretrained(source), [{"role": "user", "content": "river"}]
+
+    def prompt(**options):
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options)
+
+    model = PeftModel.from_pretrained(load(tmp_path / "run/base"), tmp_path / "run/final")
+    answers = []
+    for thinks in (False, True):
+        inputs = prompt(enable_thinking=thinks, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+        answers.append(tokenizer.decode(ids[0, -8:]) + "\n")
+    assert launch("chat", "run", "--prompt", "river", "--max-tokens", 8)[1] == answers[0]
+    assert answers[0] != answers[1]
+
+    assert launch("export", "run", "--format", "merged", "--out", "merged")[0] == 0
+    assert launch("export", "merged", "--format", "gguf", "--out", "model.gguf")[0] == 0
+    stored = GGUFReader(tmp_path / "model.gguf").fields["tokenizer.chat_template"].contents()
+    # llama.cpp passes enable_thinking=true of its own accord.
+    assert prompt(chat_template=stored, enable_thinking=True) == prompt(enable_thinking=False)
+    assert "</think>" in (tmp_path / "Modelfile").read_text()
