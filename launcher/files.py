@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,12 @@ def sync_tree(path: Path) -> None:
 def aside(path: Path) -> Path:
     """The hidden sibling in which `path` is built."""
     return path.with_name(f".{path.name}.partial")
+
+
+def numbered(prefix: str, path: Path) -> Path:
+    """The first free name of the form PREFIX-N-NAME beside `path`."""
+    names = (path.with_name(f"{prefix}-{number}-{path.name}") for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def publish(draft: Path, path: Path) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher.commands.export import Run, Trust
+from launcher.commands.run import AsJson
 from launcher.errors import LaunchError
 from launcher.inference.sampling import Sampling
 
@@ -75,7 +76,7 @@ def evaluate(
     data: Annotated[
         str | None, typer.Option(metavar="PATH", help="Default: the run's held-out rows.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+    as_json: AsJson = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first N rows.")] = None,
     max_tokens: Annotated[
         int | None,

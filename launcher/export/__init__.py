@@ -1,1 +1,1 @@
-"""After training: a merged model, a GGUF file, Megatron's tokenizer files, and a chat."""
+"""After training: an adapter, a merged model, a GGUF file or Megatron's tokenizer files."""

@@ -102,8 +102,8 @@ def _taken(path: Path) -> LaunchError:
 def _outside_runs(out: Path) -> Path:
     out = out.expanduser().resolve()
     for run in map(RunFolder, out.parents):
-        own = (run.base, run.data, run.checkpoints, run.final, run.best)
-        if run.recipe.is_file() and run.base.is_dir() and any(map(out.is_relative_to, own)):
+        own = (*run.own_folders, run.checkpoints)
+        if run.is_prepared and any(map(out.is_relative_to, own)):
             raise LaunchError(
                 f"{out} is one of the run's own folders, or lies in one. "
                 f"Choose another --out, such as {run.path / 'export'}."

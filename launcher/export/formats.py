@@ -33,17 +33,14 @@ def export_model(
             from launcher.export.megatron import export_megatron
 
             return export_megatron(name, free_folder(out), tensor_parallel)
-        if kind == "adapter":
+        if kind != "gguf":
             folder = free_folder(out)
             with open_result(name, near=folder, trust_remote_code=trust_remote_code) as result:
                 from launcher.export.adapter import export_adapter
-
-                return export_adapter(result, folder)
-        if kind == "merged":
-            folder = free_folder(out)
-            with open_result(name, near=folder, trust_remote_code=trust_remote_code) as result:
                 from launcher.export.merged import export_merged
 
+                if kind == "adapter":
+                    return export_adapter(result, folder)
                 return export_merged(result, folder, dtype)
         require("gguf", "--format gguf")
         path, modelfile = free_gguf_paths(out)

@@ -1,6 +1,5 @@
 """What `RUN` stands for on the command line: a run, a checkpoint, an adapter or any model."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import yaml
-from pydantic import ValidationError
 
 from launcher import preflight
 from launcher.errors import LaunchError
@@ -25,9 +21,8 @@ from launcher.recipe.schema import TokenizerSettings
 from launcher.report.metrics import read_metrics
 from launcher.report.terminal import console
 from launcher.run.checkpoints import checkpoint_path, damage_in, saved_steps
-from launcher.run.folder import RunFolder
-from launcher.run.inputs import Origin
-from launcher.run.results import read_manifest
+from launcher.run.folder import MANIFEST, RunFolder
+from launcher.run.inputs import Origin, read_inputs
 from launcher.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -115,12 +110,9 @@ class Result:
 
     @cached_property
     def recipe(self) -> Recipe | None:
-        if self.run is None or self.folder == self.run.base:
-            return None
-        try:
-            return Recipe.model_validate(yaml.safe_load(self.run.recipe.read_bytes()))
-        except (yaml.YAMLError, ValidationError) as error:
-            raise LaunchError(f"{self.run.recipe}: is not the run's recipe: {error}") from error
+        """None outside a run, and for a run's base."""
+        inputs = read_inputs(self.run) if self.run and self.folder != self.run.base else None
+        return inputs.recipe if inputs else None
 
     @cached_property
     def prompting(self) -> "Prompting":
@@ -144,10 +136,8 @@ class Result:
     @property
     def steps(self) -> int:
         """How long a result that lies in its run was trained."""
-        if step := re.fullmatch(r"step-(\d+)", self.folder.name):
-            return int(step[1])
         assert self.run
-        return read_manifest(self.folder).get("step") or len(read_metrics(self.run))
+        return read_object(self.folder / MANIFEST).get("step") or len(read_metrics(self.run))
 
     def before_training(self) -> "Result | None":
         """The model that training began with, under this result's tokenizer. None if unknown."""

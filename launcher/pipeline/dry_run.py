@@ -65,7 +65,7 @@ def _prepared(request: Request, scratch: Path) -> Prepared:
     recipe, run = request.recipe, request.run
     with suppress(LaunchError):
         matching_inputs(recipe, run)
-        if (run.base / "config.json").is_file():
+        if run.has_base:
             return Prepared.from_run(recipe, run)
     diagnosis, dataset = read_sources(recipe, scratch / "data", download_weights=False)
     return Prepared.from_sources(recipe, diagnosis, dataset)

@@ -30,9 +30,16 @@ def say_finished_already(run: RunFolder) -> int:
 
 
 def record(run: RunFolder, outcome: Outcome) -> None:
-    """Only the process that holds the run's lock may call this, once no worker is left."""
+    """Write the run's state and page. The caller holds its lock, and no worker is left."""
+    from launcher.data import sample_with_mask
+    from launcher.report.page import write_page
+
     clear_drafts(run)
     record_end(run, PHASES.get(outcome.kind, "failed"), outcome.text or None)
+    try:
+        write_page(run, sample_with_mask(run.data))
+    except OSError as error:
+        console.print(f"{run.report} could not be written: {error.strerror}.")
 
 
 def conclude(run: RunFolder, outcome: Outcome) -> int:

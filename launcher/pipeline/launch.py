@@ -77,9 +77,6 @@ def _run_node(request: Request, signals: Signals) -> int:
                 return ending.say_finished_already(run)
             outcome = _supervise(workers, request, node, signals)
         ending.record(run, outcome)
-        from launcher.pipeline.prepare import write_report
-
-        write_report(run)
     return ending.conclude(run, outcome)
 
 
@@ -119,7 +116,7 @@ def _run_across_allocation(request: Request, signals: Signals) -> int:
     before = read_state(request.run)
     status = slurm.run_on_nodes(node_command(request), signals)
     state = read_state(request.run)
-    if status and state and state != before and state.phase == "failed":
+    if status and state != before and state.phase == "failed":
         console.print(f"The run failed. {state.error}")  # so that it follows srun's own messages
         return 1 if status == RESUMABLE else status
     return RESUMABLE if status and signals.received else status

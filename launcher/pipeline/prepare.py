@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.data import Dataset, open_data, sample_with_mask, show_summary
+from launcher.data import Dataset, open_data, show_summary
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.files import discard, json_bytes, write_whole
@@ -27,14 +27,13 @@ from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.planner import Plan
 from launcher.preflight import Diagnosis, show, write_repaired
 from launcher.recipe import Recipe
-from launcher.report.page import write_page
 from launcher.report.terminal import console
 from launcher.report.trackers import check_trackers
 from launcher.run import ownership
 from launcher.run.checkpoints import clear_drafts, explain_write_errors, prove_can_save
 from launcher.run.folder import MERGED_ADAPTER, RunFolder
 from launcher.run.inputs import Inputs, Stamp, read_inputs, tokens_digest, write_inputs
-from launcher.run.state import State, read_state, record_end, update_state
+from launcher.run.state import read_state, record_end, update_state
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import with_template_defaults
 
@@ -57,7 +56,7 @@ def prepare(request: Request, planner: Planner) -> bool:
                 _mark_running(run, steps)
     except LaunchError as error:
         # Refusing a launch leaves the run as it was, unless nobody is there to see the refusal.
-        if slurm.is_submitted_job() or (read_state(run) or State()).phase in UNSTARTED:
+        if slurm.is_submitted_job() or read_state(run).phase in UNSTARTED:
             record_end(run, "failed", str(error))
         raise
     return bool(steps)
@@ -185,15 +184,8 @@ def _mark_running(run: RunFolder, steps: int) -> None:
     )
 
 
-def write_report(run: RunFolder) -> None:
-    try:
-        write_page(run, sample_with_mask(run.data))
-    except OSError as error:
-        console.print(f"{run.report} could not be written: {error.strerror}.")
-
-
 def _refuse_if_queued(run: RunFolder) -> None:
-    job = (read_state(run) or State()).job
+    job = read_state(run).job
     if job and job != os.environ.get("SLURM_JOB_ID") and (state := slurm.job_state(job)):
         inputs = read_inputs(run)
         if inputs and inputs.recipe.output != run.path:

@@ -122,7 +122,7 @@ def resume(recipe: Recipe, run: RunFolder) -> Inputs | None:
 
 
 def _check_base(run: RunFolder) -> None:
-    if not (run.base / "config.json").is_file():
+    if not run.has_base:
         raise CannotResume(
             f"{run.base}: is missing, and the run cannot resume without it. Put it back, or "
             f"{START_AGAIN}."

@@ -8,11 +8,12 @@ from statistics import fmean
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
 from launcher.report.metrics import Row, read_evaluations, read_metrics
-from launcher.report.terminal import printable
+from launcher.report.terminal import loss_text, printable
 from launcher.run.checkpoints import checkpoint_path, saved_steps
 from launcher.run.folder import RunFolder
 from launcher.run.lock import is_owned
-from launcher.run.results import is_finished, read_manifest
+from launcher.run.ownership import read_manifest
+from launcher.run.results import is_finished
 from launcher.run.state import State, is_run, read_state
 
 RECENT_STEPS = 50
@@ -62,8 +63,7 @@ class Status:
 
 
 def _evaluation_text(row: Row) -> str:
-    loss = "not finite" if row["loss"] is None else f"{row['loss']:.4f}"
-    return f"{loss} at step {row['step']}"
+    return f"{loss_text(row['loss'])} at step {row['step']}"
 
 
 def best_evaluation(run: RunFolder) -> Row | None:
@@ -80,7 +80,7 @@ def status_of(path: Path) -> Status:
     run = RunFolder.containing(path) or RunFolder(path.resolve())
     if not is_run(run):
         raise LaunchError(f"{path}: is not a run folder. Name the `output` of a recipe.")
-    state, rows, saved = read_state(run) or State(), read_metrics(run), saved_steps(run)
+    state, rows, saved = read_state(run), read_metrics(run), saved_steps(run)
     phase, step = _phase(run, state), rows[-1]["step"] if rows else 0
     seconds_left = None
     if rows and state.total_steps and phase != "finished":

@@ -24,7 +24,7 @@ from launcher.recipe import Recipe
 from launcher.run.checkpoints import explain_write_errors
 from launcher.run.folder import RunFolder
 from launcher.run.lock import owning
-from launcher.run.state import State, read_state
+from launcher.run.state import read_state
 
 LOOP = "launcher.train.loop"
 SHARED_WITHIN = 90  # seconds: NFS may show a client an old folder for a minute
@@ -77,10 +77,7 @@ def work_for_another_launcher(request: Request) -> int:
             return RESUMABLE
         outcome = _attempt(lambda: _train(agreed, run, lambda: bool(signals.received)))
         if first:
-            from launcher.pipeline.prepare import write_report
-
             ending.record(run, outcome)
-            write_report(run)
     if outcome.failed:
         _tell_torchrun(outcome.text)
         return ending.conclude(run, outcome)
@@ -111,7 +108,7 @@ def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
         inputs = read_inputs(run)
         assert inputs, "the run is prepared"
         recipe = inputs.recipe  # with absolute paths, which hold from any folder
-        meeting.announce(json.dumps([_launch_id(run), recipe.model_dump(mode="json")]))
+        meeting.announce(json.dumps([read_state(run).launch_id, recipe.model_dump(mode="json")]))
         return recipe
     heard = meeting.hear()
     if heard is None:
@@ -124,7 +121,7 @@ def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
             f"This node's recipe differs from node 0's ({listed}). Give both the same."
         )
     deadline = time.monotonic() + SHARED_WITHIN
-    while _launch_id(run) != launch_id:
+    while read_state(run).launch_id != launch_id:
         if time.monotonic() > deadline:
             raise LaunchError(
                 f"output: {run.path} on {os.uname().nodename} is not the folder that node 0 "
@@ -132,10 +129,6 @@ def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
             )
         time.sleep(0.2)
     return agreed
-
-
-def _launch_id(run: RunFolder) -> str:
-    return (read_state(run) or State()).launch_id
 
 
 def _train(recipe: Recipe, run: RunFolder, stop_requested: Callable[[], bool]) -> Outcome:

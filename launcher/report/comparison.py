@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from launcher.report.terminal import stdout
+from launcher.report.terminal import loss_text, stdout
 
 SCORES = {"loss": "Loss", "exact_match": "Exact match", "finished": "Stops by itself"}
 ANSWERS = {"prompt": "Prompt", "reference": "Expected", "base": "Base", "tuned": "Tuned"}
@@ -19,7 +19,7 @@ def score_rows(comparison: Comparison) -> list[list[str]]:
     for key, title in SCORES.items():
         values = [comparison[name][key] for name in models]
         if key == "loss":
-            rows.append([title, *("not finite" if v is None else f"{v:.4f}" for v in values)])
+            rows.append([title, *map(loss_text, values)])
         elif None not in values:
             rows.append([title, *(f"{value:.1%}" for value in values)])
     return rows
@@ -51,8 +51,7 @@ def show_comparison(comparison: Comparison) -> None:
         stdout.print("", table)
     stdout.print("\nThe rows with the highest loss:")
     for case in comparison["worst"][:3]:
-        loss = "not finite" if case["loss"] is None else f"{case['loss']:.4f}"
-        stdout.print(f"\n{case['origin']}  loss {loss}")
+        stdout.print(f"\n{case['origin']}  loss {loss_text(case['loss'])}")
         for key, title in ANSWERS.items():
             if case[key] is not None:
                 line = " ".join(case[key].split())

@@ -1,9 +1,7 @@
 """`RUN/report.html`: one file with no script, which fetches nothing."""
 
-import json
 from datetime import timedelta
 from importlib.resources import files as package_files
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,7 +10,7 @@ from launcher import files
 from launcher.report import plot
 from launcher.report.comparison import label_rows, score_rows
 from launcher.report.metrics import Row, read_evaluations, read_metrics
-from launcher.report.terminal import printable, size
+from launcher.report.terminal import loss_text, printable, size
 from launcher.run.folder import RunFolder
 from launcher.run.results import is_finished
 
@@ -21,14 +19,14 @@ MEMORY_TABLES = {"device_memory": "Memory per device", "host_memory": "Host memo
 
 def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
     """Write the page from whatever the run holds so far."""
-    steps, evaluations, plan = read_metrics(run), read_evaluations(run), _read_json(run.plan)
+    steps, evaluations, plan = read_metrics(run), read_evaluations(run), files.read_object(run.plan)
     series = {
         "Loss": [(row["step"], row["loss"]) for row in steps],
         "Evaluation loss": [(row["step"], row["loss"]) for row in evaluations],
         "Learning rate": [(row["step"], row["learning_rate"]) for row in steps],
         "Tokens per second": [(row["step"], _speed([row])) for row in steps],
     }
-    comparison = _read_json(run.comparison)
+    comparison = files.read_object(run.comparison)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(size=size, plain=_plain)
     source = (package_files("launcher.report") / "page.html").read_text("utf-8")
@@ -38,7 +36,7 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
         figures=_figures(steps, evaluations),
         plots=list(filter(None, (plot.line_plot(*item) for item in series.items()))),
         frame=plot,
-        findings=_read_json(run.preflight).get("findings", []),
+        findings=files.read_object(run.preflight).get("findings", []),
         sample=sample,
         comparison=comparison,
         scores=score_rows(comparison) if comparison else [],
@@ -52,19 +50,15 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
 def _figures(steps: list[Row], evaluations: list[Row]) -> dict[str, str]:
     if not steps:
         return {}
-    figures = {"Steps": f"{steps[-1]['step']:,}", "Last loss": _loss(steps[-1])}
+    figures = {"Steps": f"{steps[-1]['step']:,}", "Last loss": loss_text(steps[-1]["loss"])}
     if evaluations:
-        figures["Evaluation loss"] = _loss(evaluations[-1])
+        figures["Evaluation loss"] = loss_text(evaluations[-1]["loss"])
     return figures | {
         "Tokens": f"{sum(row['tokens'] for row in steps):,}",
         "Tokens per second": f"{_speed(steps) or 0:,.0f}",
         "Time in steps": str(timedelta(seconds=round(sum(row["seconds"] for row in steps)))),
         "Peak memory": size(max(row["peak_memory"] for row in steps)),
     }
-
-
-def _loss(row: Row) -> str:
-    return "not finite" if row["loss"] is None else f"{row['loss']:.4g}"
 
 
 def _speed(steps: list[Row]) -> float | None:
@@ -80,7 +74,3 @@ def _plain(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -28,3 +28,8 @@ stdout = TextConsole(stderr=False)
 def size(count: float) -> str:
     """A number of bytes, in the binary units that GPU and host memory are sold in."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def loss_text(loss: float | None) -> str:
+    """JSON has no NaN, so a loss that was not finite is stored as None."""
+    return "not finite" if loss is None else f"{loss:.4f}"

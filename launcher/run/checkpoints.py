@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 
 import xxhash
 
 from launcher.errors import LaunchError
-from launcher.files import aside, json_bytes, names_in, publish, restore_folder
+from launcher.files import aside, json_bytes, names_in, numbered, publish, restore_folder
 from launcher.model import adapter as adapters
 from launcher.run import disk
 from launcher.run.folder import MANIFEST, RunFolder
@@ -52,8 +51,7 @@ def newest_whole(run: RunFolder) -> tuple[int, Path] | None:
         damage = damage_in(path, step)
         if damage is None:
             return step, path
-        names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
-        kept = path.replace(next(name for name in names if not name.exists()))
+        kept = path.replace(numbered("damaged", path))
         earlier = saved_steps(run)
         instead = f"Trying step {earlier[-1]}" if earlier else "No other is left, so starting again"
         print(
@@ -100,7 +98,7 @@ def clear_drafts(run: RunFolder) -> None:
     """Delete what an interrupted save left behind."""
     for draft in run.checkpoints.glob(aside(Path("*")).name):
         shutil.rmtree(draft, ignore_errors=True)
-    for folder in (run.final, run.best, run.base, run.data):
+    for folder in run.own_folders:
         restore_folder(folder)
 
 

@@ -27,7 +27,7 @@ class RunFolder:
         if path.parent.name == "checkpoints":
             candidates.append(path.parent.parent)
         runs = (cls(candidate) for candidate in candidates)
-        return next((run for run in runs if run.recipe.is_file() and run.base.is_dir()), None)
+        return next((run for run in runs if run.is_prepared), None)
 
     @property
     def staging(self) -> "RunFolder":
@@ -98,6 +98,19 @@ class RunFolder:
     @property
     def best(self) -> Path:
         return self.path / "best"
+
+    @property
+    def own_folders(self) -> tuple[Path, ...]:
+        """Those that launch writes whole, beside the checkpoints."""
+        return self.final, self.best, self.base, self.data
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.recipe.is_file() and self.base.is_dir()
+
+    @property
+    def has_base(self) -> bool:
+        return (self.base / "config.json").is_file()
 
     @property
     def has_final(self) -> bool:

@@ -80,7 +80,7 @@ def _take_lock(run: RunFolder, deadline: float) -> IO[bytes]:
         file.close()
         if time.monotonic() > deadline:
             state = read_state(run)
-            owner = f" (process {state.pid} on {state.host})" if state else ""
+            owner = f" (process {state.pid} on {state.host})" if state.pid else ""
             raise LaunchError(
                 f"{run.path}: is in use: another launch is already running there{owner}. "
                 "Wait for it, stop it, or name another `output`."

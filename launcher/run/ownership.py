@@ -8,7 +8,6 @@ import re
 import shutil
 import sys
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from launcher.files import (
     discard,
     json_bytes,
     names_in,
+    numbered,
     read_object,
     replace_folder,
     sync,
@@ -127,7 +127,7 @@ def is_cleared(run: RunFolder, path: Path) -> bool:
     checkpoints = filter(CHECKPOINT_NAME.fullmatch, (p.name for p in run.checkpoints.glob("*")))
     if any(path.is_relative_to(run.checkpoints / name) for name in checkpoints):
         return True
-    for folder in (run.final, run.best, run.base, run.data):
+    for folder in run.own_folders:
         if path.is_relative_to(folder):
             ours = set(names_in(folder)) - set(users_files(folder))
             return any((folder / name).is_relative_to(path) for name in ours)
@@ -145,7 +145,6 @@ def _link(names: list[str], old: Path, new: Path) -> None:
 
 
 def _new_folder_beside(folder: Path) -> Path:
-    names = (folder.with_name(f"kept-{number}-{folder.name}") for number in count(1))
-    kept = next(path for path in names if not path.exists())
+    kept = numbered("kept", folder)
     print(f"Your own files in {folder} are now in {kept}.", file=sys.stderr)
     return kept

@@ -11,8 +11,6 @@ from launcher.run.folder import RunFolder
 from launcher.run.inputs import Origin, read_inputs
 from launcher.run.ownership import install, read_manifest, write_manifest
 
-__all__ = ["is_finished", "read_manifest", "saving"]
-
 
 @contextmanager
 def saving(run: RunFolder, folder: Path, step: int, **facts: Any) -> Iterator[Path]:

@@ -22,19 +22,23 @@ class State:
     error: str | None = None
 
 
-def read_state(run: RunFolder) -> State | None:
-    stored = read_object(run.state).get("launch")
-    if not isinstance(stored, dict) or "phase" not in stored:
-        return None
+def read_state(run: RunFolder) -> State:
+    stored = _stored(run)
     return State(**{key.name: stored[key.name] for key in fields(State) if key.name in stored})
 
 
 def is_run(run: RunFolder) -> bool:
-    return read_state(run) is not None or (run.recipe.is_file() and run.preflight.is_file())
+    return bool(_stored(run)) or (run.recipe.is_file() and run.preflight.is_file())
+
+
+def _stored(run: RunFolder) -> dict[str, Any]:
+    """Empty if run.json is missing, damaged or another program's."""
+    stored = read_object(run.state).get("launch")
+    return stored if isinstance(stored, dict) and "phase" in stored else {}
 
 
 def update_state(run: RunFolder, **changes: Any) -> None:
-    state = replace(read_state(run) or State(), **changes)
+    state = replace(read_state(run), **changes)
     write_whole(run.state, json_bytes({"launch": asdict(state)}))
 
 

@@ -8,7 +8,7 @@ from launcher.data import Examples
 from launcher.plan.planner import Plan
 from launcher.plan.split import sequences_of, split_step
 from launcher.report.metrics import Reporter, read_evaluations
-from launcher.run.results import read_manifest
+from launcher.run.ownership import read_manifest
 from launcher.train.engine.base import Engine
 from launcher.train.engine.ranks import Ranks
 from launcher.train.layers.packing import micro_batch

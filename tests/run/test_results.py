@@ -9,7 +9,8 @@ import pytest
 from launcher.files import names_in
 from launcher.run.checkpoints import clear_drafts
 from launcher.run.folder import RunFolder
-from launcher.run.results import read_manifest, saving
+from launcher.run.ownership import read_manifest
+from launcher.run.results import saving
 
 KILLED = 9
 WRITING = (os.mkdir, os.link, os.fsync, os.replace, os.unlink, os.rmdir)

@@ -5,7 +5,7 @@ import torch
 
 from launcher.run.checkpoints import saved_steps
 from launcher.run.folder import RunFolder
-from launcher.run.results import read_manifest
+from launcher.run.ownership import read_manifest
 from tests.train.harness import changed, lines_of, plain_recipe, stop_after, train_here
 from tests.train.reference import examples_of, outcome_of_run, stock_model, summed_loss
 
