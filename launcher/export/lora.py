@@ -29,7 +29,7 @@ NESTED = ".base_layer"
 Edit = Callable[[Tensor], Tensor]  # changes an fp32 weight, perhaps in place
 
 
-class Misfit(Exception):
+class Mismatch(Exception):
     """The adapter's tensors do not match the model's by name or by shape."""
 
 
@@ -60,7 +60,7 @@ class Lora:
             module = key.removesuffix(LORA_A).removesuffix(TOKEN_ROWS)
             name, transposed = self._target(module, model)
             if name not in parameters:
-                raise Misfit(f"the model has no {name}")
+                raise Mismatch(f"the model has no {name}")
             shape = parameters[name].shape
             if key.endswith(TOKEN_ROWS):
                 rows = self.token_rows(module)
@@ -73,7 +73,7 @@ class Lora:
                 rank = tensor.shape[0] // math.prod(shape[:-2])
                 edits[name] = partial(_add, tensor, up, self.scale(name, rank), transposed)
             if not fits:
-                raise Misfit(f"{key} does not fit {name}, of shape {shape}")
+                raise Mismatch(f"{key} does not fit {name}, of shape {shape}")
         return edits
 
     def token_rows(self, module: str) -> list[int]:
@@ -94,7 +94,7 @@ class Lora:
         try:
             layer = model.get_submodule(path)
         except AttributeError:
-            raise Misfit(f"the model has no {path}") from None
+            raise Mismatch(f"the model has no {path}") from None
         # PEFT wraps a module once for each of its `target_parameters`, the first one innermost.
         suffixes = tuple(f".{name}" for name in self.options.get("target_parameters") or ())
         own = (name for name, _ in layer.named_parameters(path, recurse=False))

@@ -32,7 +32,7 @@ def export_merged(result: Result, out: Path, dtype_name: str | None) -> Exported
         dtype = DTYPES[dtype_name] if dtype_name else stored
 
     def written_as(tensor: LazyTensor) -> LazyTensor:
-        # What a 16-bit model keeps in fp32, it keeps so for a reason.
+        # A 16-bit model's fp32 tensors, such as routers, need their precision.
         kept = not tensor.dtype.is_floating_point or tensor.dtype == torch.float32 != stored
         return tensor if kept else replace(tensor, dtype=dtype)
 

@@ -12,7 +12,7 @@ import torch
 from rich.progress import track
 
 from launcher.errors import LaunchError
-from launcher.export.lora import TOKEN_ROWS, Edit, Lora, Misfit, read_lora
+from launcher.export.lora import TOKEN_ROWS, Edit, Lora, Mismatch, read_lora
 from launcher.inference.result import Result, read_json
 from launcher.model.published import without_quantization
 from launcher.model.quantized import dequantized, through_nf4
@@ -41,7 +41,7 @@ def open_model(result: Result) -> Model:
         return Model(config, stored, [])
     lora = read_lora(result.adapter)
     if lora.is_plain:
-        with suppress(Misfit):  # PEFT may know the names, as it does those of older libraries
+        with suppress(Mismatch):  # PEFT may know the names, as it does those of older libraries
             merged = _merge_by_name(result, lora, stored) or _merge_converted(result, lora, stored)
             if merged:
                 return Model(config, merged, [])
@@ -80,7 +80,7 @@ def _merge_by_name(result: Result, lora: Lora, stored: Tensors) -> Tensors | Non
         return None
     try:
         edits = lora.edits(stored)
-    except Misfit:
+    except Mismatch:
         return None
     return stored | {name: _edited(stored[name], [edit]) for name, edit in edits.items()}
 

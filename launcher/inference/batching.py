@@ -1,4 +1,4 @@
-"""Rows of token ids as batches that give each row the result that it would get alone."""
+"""Batches in which padding and a shared prefix change no row's logits."""
 
 import sys
 from collections.abc import Iterator, Sequence

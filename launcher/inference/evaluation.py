@@ -28,7 +28,7 @@ SHOWN_ROWS, SHOWN_CHARACTERS = 5, 400
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Attempt:
     """One model on one row."""
 
     loss: float  # summed over the row's targets
@@ -54,9 +54,9 @@ def evaluate(
     encoded = result.tokenizer.backend.encode_batch(references, add_special_tokens=False)
     sampling = Sampling(max_tokens or max(map(len, encoded), default=0) + SPARE_TOKENS)
     original = result.before_training()
-    base = _outcomes(original, "Base", prompts, sampling) if original else None
+    base = _attempts(original, "Base", prompts, sampling) if original else None
     gc.collect()  # a model holds reference cycles, and two may not fit
-    tuned = _outcomes(result, "Tuned", prompts, sampling)
+    tuned = _attempts(result, "Tuned", prompts, sampling)
 
     def case(index: int) -> dict[str, Any]:
         prompt = prompts[index]
@@ -106,9 +106,9 @@ def _read(
     )
 
 
-def _outcomes(
+def _attempts(
     result: Result, name: str, prompts: list[Prompt], sampling: Sampling
-) -> list[Outcome]:
+) -> list[Attempt]:
     from launcher.inference.generation import Generator  # after the checks: it imports torch
 
     generator = Generator(result)
@@ -118,22 +118,22 @@ def _outcomes(
     asked = [prompt.ids for prompt in prompts if prompt.reference is not None]
     with counting(f"{name}: answers", len(asked)) as advance:
         answers = iter(list(generator.answers(asked, sampling, advance)))
-    outcomes = []
+    attempts = []
     for prompt in prompts:
         loss = sum(islice(losses, len(prompt.sequences)))
         if prompt.reference is None:
-            outcomes.append(Outcome(loss, None, False))
+            attempts.append(Attempt(loss, None, False))
         else:
             answer = next(answers)
-            outcomes.append(Outcome(loss, generator.text(answer), answer.finished))
-    return outcomes
+            attempts.append(Attempt(loss, generator.text(answer), answer.finished))
+    return attempts
 
 
-def _scores(prompts: list[Prompt], outcomes: list[Outcome]) -> dict[str, Any]:
-    loss = sum(outcome.loss for outcome in outcomes) / sum(map(_target_count, prompts))
+def _scores(prompts: list[Prompt], attempts: list[Attempt]) -> dict[str, Any]:
+    loss = sum(attempt.loss for attempt in attempts) / sum(map(_target_count, prompts))
     pairs = [
-        (prompt.reference.strip(), outcome.prediction)
-        for prompt, outcome in zip(prompts, outcomes, strict=True)
+        (prompt.reference.strip(), attempt.prediction)
+        for prompt, attempt in zip(prompts, attempts, strict=True)
         if prompt.reference is not None
     ]
     return {

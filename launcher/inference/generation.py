@@ -75,7 +75,7 @@ class Generator:
         on_token: Callable[[int], None] = lambda token: None,
         on_end: Callable[[], None] = lambda: None,
     ) -> None:
-        """Generate for one batch. It may return early, once the rows that ended are a burden."""
+        """Generate for one batch. Returns early if re-batching the open answers is cheaper."""
         if not answers:
             return
         rows, stop_ids = [answer.prompt + answer.ids for answer in answers], self._result.stop_ids

@@ -36,7 +36,7 @@ PRIVATE_PROMPTING = ".cache/huggingface/prompting.json"
 
 @dataclass(frozen=True)
 class Result:
-    """A sound model: every folder here has passed the preflight, or was written by a run."""
+    """A model ready to load: its folders have passed the preflight, or were written by a run."""
 
     base: Path  # the config and the weights
     folder: Path  # the tokenizer and the generation settings

@@ -12,8 +12,8 @@ from launcher.dispatch import job, placement, slurm
 from launcher.dispatch.placement import Node, Role
 from launcher.dispatch.workers import agent_command
 from launcher.errors import LaunchError
-from launcher.pipeline.fit import Prepared
 from launcher.pipeline.launch import node_command
+from launcher.pipeline.planning import Prepared
 from launcher.pipeline.request import Request
 from launcher.pipeline.resume import matching_inputs
 from launcher.pipeline.sources import read_sources

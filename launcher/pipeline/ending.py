@@ -59,7 +59,9 @@ def conclude(run: RunFolder, outcome: Outcome) -> int:
 
 def _losses(run: RunFolder) -> str:
     """Lines that say whether training helped on the held-out rows. Empty if there are none."""
-    losses = {row["step"]: row["loss"] for row in read_evaluations(run) if row["loss"] is not None}
+    losses = {
+        entry["step"]: entry["loss"] for entry in read_evaluations(run) if entry["loss"] is not None
+    }
     if not losses:
         return ""
     last, best = max(losses), best_evaluation(run)

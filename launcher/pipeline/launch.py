@@ -127,7 +127,7 @@ def _submit(request: Request) -> int:
     job.job_script(recipe, run, 0)  # a bad option, or no Slurm, fails before anything is fetched
     slurm.ask("sbatch", "--version")
 
-    from launcher.pipeline.fit import Prepared
+    from launcher.pipeline.planning import Prepared
     from launcher.pipeline.prepare import prepare
 
     with owning(run):

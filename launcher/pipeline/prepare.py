@@ -12,7 +12,7 @@ from launcher.files import discard, json_bytes, write_whole
 from launcher.imports import require
 from launcher.pipeline import changes
 from launcher.pipeline.ending import forget_node_reports
-from launcher.pipeline.fit import Planner, Prepared
+from launcher.pipeline.planning import Planner, Prepared
 from launcher.pipeline.request import Request
 from launcher.pipeline.resume import (
     CannotResume,
@@ -55,7 +55,7 @@ def prepare(request: Request, planner: Planner) -> bool:
             if steps:
                 _mark_running(run, steps)
     except LaunchError as error:
-        # Refusing a launch leaves the run as it was, unless nobody is there to see the refusal.
+        # A started run keeps its phase, except in a Slurm job, where only `status` shows errors.
         if slurm.is_submitted_job() or read_state(run).phase in UNSTARTED:
             record_end(run, "failed", str(error))
         raise

@@ -36,7 +36,7 @@ class Request:
 
     @property
     def looks_finished(self) -> bool:
-        """A guess that needs no heavy import. `prepare` has the last word."""
+        """A quick test that imports no stage. `prepare` makes the full one."""
         if self.overwrite or not is_finished(self.run):
             return False
         inputs = read_inputs(self.run)

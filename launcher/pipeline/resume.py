@@ -21,7 +21,7 @@ from launcher.run.ownership import install, write_manifest
 from launcher.run.results import is_finished
 
 LENGTH_KEYS = ("train.epochs", "train.max_steps")
-# These may change from a checkpoint on, although starting again with them would end elsewhere.
+# These change the result, and may still be changed when resuming.
 ADJUSTABLE = (*LENGTH_KEYS, "train.optimizer", "train.eval_every", "train.patience")
 START_AGAIN = "add --overwrite to discard the run and start again"
 STEPS_COMPARED = 50
@@ -192,5 +192,5 @@ def _agrees_with_metrics(recipe: Recipe, run: RunFolder, dataset: Dataset) -> bo
         examples = map(dataset.train.sequences, steps.examples(step))
         return sum(int(sequence.targets.sum()) for example in examples for sequence in example)
 
-    rows = read_metrics(run)[-STEPS_COMPARED:]
-    return bool(rows) and all(row["target_tokens"] == targets(row["step"]) for row in rows)
+    logged = read_metrics(run)[-STEPS_COMPARED:]
+    return bool(logged) and all(each["target_tokens"] == targets(each["step"]) for each in logged)

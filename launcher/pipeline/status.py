@@ -7,7 +7,7 @@ from statistics import fmean
 
 from launcher.dispatch import slurm
 from launcher.errors import LaunchError
-from launcher.report.metrics import Row, read_evaluations, read_metrics
+from launcher.report.metrics import Entry, read_evaluations, read_metrics
 from launcher.report.terminal import loss_text, printable
 from launcher.run.checkpoints import checkpoint_path, saved_steps
 from launcher.run.folder import RunFolder
@@ -31,9 +31,9 @@ class Status:
     checkpoint: str | None
     job: str | None
     error: str | None
-    evaluations: list[Row]
+    evaluations: list[Entry]
     """`step` and `loss` of each. Step 0 is the model before training."""
-    best: Row | None
+    best: Entry | None
     result: str | None
     """`final/`. While a run trains on, it holds the earlier result."""
 
@@ -62,17 +62,17 @@ class Status:
         return ", ".join(texts)
 
 
-def _evaluation_text(row: Row) -> str:
-    return f"{loss_text(row['loss'])} at step {row['step']}"
+def _evaluation_text(entry: Entry) -> str:
+    return f"{loss_text(entry['loss'])} at step {entry['step']}"
 
 
-def best_evaluation(run: RunFolder) -> Row | None:
+def best_evaluation(run: RunFolder) -> Entry | None:
     """`step`, `loss` and `path` of the model in `best/`, or else of the lowest evaluation."""
     manifest = read_manifest(run.best)
     if manifest.get("eval_loss") is not None:
         return {"step": manifest["step"], "loss": manifest["eval_loss"], "path": str(run.best)}
-    finite = [row for row in read_evaluations(run) if row["loss"] is not None]
-    lowest = min(finite, key=lambda row: row["loss"], default=None)
+    finite = [entry for entry in read_evaluations(run) if entry["loss"] is not None]
+    lowest = min(finite, key=lambda entry: entry["loss"], default=None)
     return lowest and {"step": lowest["step"], "loss": lowest["loss"], "path": None}
 
 
@@ -80,23 +80,25 @@ def status_of(path: Path) -> Status:
     run = RunFolder.containing(path) or RunFolder(path.resolve())
     if not is_run(run):
         raise LaunchError(f"{path}: is not a run folder. Name the `output` of a recipe.")
-    state, rows, saved = read_state(run), read_metrics(run), saved_steps(run)
-    phase, step = _phase(run, state), rows[-1]["step"] if rows else 0
+    state, entries, saved = read_state(run), read_metrics(run), saved_steps(run)
+    phase, step = _phase(run, state), entries[-1]["step"] if entries else 0
     seconds_left = None
-    if rows and state.total_steps and phase != "finished":
+    if entries and state.total_steps and phase != "finished":
         start = step if phase == "running" else max(saved, default=0)
-        pace = fmean(row["seconds"] for row in rows[-RECENT_STEPS:])
+        pace = fmean(entry["seconds"] for entry in entries[-RECENT_STEPS:])
         seconds_left = pace * max(0, state.total_steps - start)
     return Status(
         state=phase,
         step=step,
         total_steps=state.total_steps,
-        loss=rows[-1]["loss"] if rows else None,
+        loss=entries[-1]["loss"] if entries else None,
         seconds_left=seconds_left,
         checkpoint=str(checkpoint_path(run, saved[-1])) if saved else None,
         job=state.job,
         error=state.error if phase == "failed" else None,
-        evaluations=[{"step": row["step"], "loss": row["loss"]} for row in read_evaluations(run)],
+        evaluations=[
+            {"step": entry["step"], "loss": entry["loss"]} for entry in read_evaluations(run)
+        ],
         best=best_evaluation(run),
         result=str(run.final) if run.has_final else None,
     )

@@ -132,7 +132,7 @@ def _agree(meeting: Meeting, recipe: Recipe, run: RunFolder) -> Recipe:
 
 
 def _train(recipe: Recipe, run: RunFolder, stop_requested: Callable[[], bool]) -> Outcome:
-    from launcher.pipeline.fit import plan_here
+    from launcher.pipeline.planning import plan_here
     from launcher.plan.display import show_plan
     from launcher.train.loop import train
 

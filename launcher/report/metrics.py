@@ -14,7 +14,7 @@ from launcher.report.terminal import console
 from launcher.report.trackers import open_trackers
 from launcher.run.folder import RunFolder
 
-Row = dict[str, Any]
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class StepMetrics:
     peak_memory: int  # bytes
 
 
-def read_metrics(run: RunFolder) -> list[Row]:
-    """A row per finished step. A loss or norm that was not finite is None."""
-    return _read_rows(run.metrics)
+def read_metrics(run: RunFolder) -> list[Entry]:
+    """An entry per finished step. A loss or norm that was not finite is None."""
+    return _read_entries(run.metrics)
 
 
-def read_evaluations(run: RunFolder) -> list[Row]:
-    return _read_rows(run.evaluations)
+def read_evaluations(run: RunFolder) -> list[Entry]:
+    return _read_entries(run.evaluations)
 
 
 class Reporter:
@@ -53,8 +53,10 @@ class Reporter:
     def __enter__(self) -> Self:
         for path in (self._run.metrics, self._run.evaluations):
             if path.exists():
-                rows = _read_rows(path)
-                _write_rows(path, [row for row in rows if row["step"] <= self._resumed_step])
+                entries = _read_entries(path)
+                _write_entries(
+                    path, [entry for entry in entries if entry["step"] <= self._resumed_step]
+                )
         with ExitStack() as stack:
             self._file = stack.enter_context(self._run.metrics.open("ab"))
             self._trackers = open_trackers(stack, self._run, self._settings, self._resumed_step)
@@ -66,50 +68,50 @@ class Reporter:
         self._stack.__exit__(*error)
 
     def step(self, metrics: StepMetrics) -> None:
-        row = asdict(metrics)
-        self._file.write(_line(row))
+        entry = asdict(metrics)
+        self._file.write(_line(entry))
         self._file.flush()
         self._progress.advance(
             metrics.step, metrics.loss, metrics.tokens, metrics.seconds, metrics.peak_memory
         )
-        self._track("train", row | {"tokens_per_second": metrics.tokens / (metrics.seconds or 1)})
+        self._track("train", entry | {"tokens_per_second": metrics.tokens / (metrics.seconds or 1)})
 
     def evaluation(self, step: int, loss: float) -> None:
         perplexity = math.inf if loss > 709 else math.exp(loss)  # past 709, exp() overflows
-        row = {"step": step, "loss": loss, "perplexity": perplexity}
+        entry = {"step": step, "loss": loss, "perplexity": perplexity}
         earlier = [old for old in read_evaluations(self._run) if old["step"] != step]
-        _write_rows(self._run.evaluations, [*earlier, row])
+        _write_entries(self._run.evaluations, [*earlier, entry])
         self.note(f"step {step}  evaluation loss {loss:.4f}  perplexity {perplexity:.2f}")
-        self._track("eval", row)
+        self._track("eval", entry)
 
     def note(self, text: str) -> None:
         console.print(text)
 
-    def _track(self, group: str, row: Row) -> None:
-        values = {f"{group}/{key}": value for key, value in row.items() if key != "step"}
+    def _track(self, group: str, entry: Entry) -> None:
+        values = {f"{group}/{key}": value for key, value in entry.items() if key != "step"}
         for log in self._trackers:
-            log(row["step"], values)
+            log(entry["step"], values)
 
 
-def _line(row: Row) -> bytes:
+def _line(entry: Entry) -> bytes:
     # JSON has no NaN or infinity.
-    finite = {k: v if v is not None and math.isfinite(v) else None for k, v in row.items()}
+    finite = {k: v if v is not None and math.isfinite(v) else None for k, v in entry.items()}
     return (json.dumps(finite) + "\n").encode()
 
 
-def _write_rows(path: Path, rows: list[Row]) -> None:
-    files.write_whole(path, b"".join(map(_line, rows)))
+def _write_entries(path: Path, entries: list[Entry]) -> None:
+    files.write_whole(path, b"".join(map(_line, entries)))
 
 
-def _read_rows(path: Path) -> list[Row]:
+def _read_entries(path: Path) -> list[Entry]:
     if not path.exists():
         return []
-    rows = []
+    entries = []
     for line in path.read_bytes().splitlines():
         try:
-            row = json.loads(line)
+            entry = json.loads(line)
         except ValueError:  # torn by a kill or a power cut, or being written just now
             continue
-        if isinstance(row, dict) and "step" in row:
-            rows.append(row)
-    return rows
+        if isinstance(entry, dict) and "step" in entry:
+            entries.append(entry)
+    return entries

@@ -9,7 +9,7 @@ import jinja2
 from launcher import files
 from launcher.report import plot
 from launcher.report.comparison import label_rows, score_rows
-from launcher.report.metrics import Row, read_evaluations, read_metrics
+from launcher.report.metrics import Entry, read_evaluations, read_metrics
 from launcher.report.terminal import loss_text, printable, size
 from launcher.run.folder import RunFolder
 from launcher.run.results import is_finished
@@ -21,10 +21,10 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
     """Write the page from whatever the run holds so far."""
     steps, evaluations, plan = read_metrics(run), read_evaluations(run), files.read_object(run.plan)
     series = {
-        "Loss": [(row["step"], row["loss"]) for row in steps],
-        "Evaluation loss": [(row["step"], row["loss"]) for row in evaluations],
-        "Learning rate": [(row["step"], row["learning_rate"]) for row in steps],
-        "Tokens per second": [(row["step"], _speed([row])) for row in steps],
+        "Loss": [(entry["step"], entry["loss"]) for entry in steps],
+        "Evaluation loss": [(entry["step"], entry["loss"]) for entry in evaluations],
+        "Learning rate": [(entry["step"], entry["learning_rate"]) for entry in steps],
+        "Tokens per second": [(entry["step"], _speed([entry])) for entry in steps],
     }
     comparison = files.read_object(run.comparison)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -47,23 +47,23 @@ def write_page(run: RunFolder, sample: list[tuple[str, bool]]) -> None:
     files.write_whole(run.report, printable(page).encode(errors="replace"))
 
 
-def _figures(steps: list[Row], evaluations: list[Row]) -> dict[str, str]:
+def _figures(steps: list[Entry], evaluations: list[Entry]) -> dict[str, str]:
     if not steps:
         return {}
     figures = {"Steps": f"{steps[-1]['step']:,}", "Last loss": loss_text(steps[-1]["loss"])}
     if evaluations:
         figures["Evaluation loss"] = loss_text(evaluations[-1]["loss"])
     return figures | {
-        "Tokens": f"{sum(row['tokens'] for row in steps):,}",
+        "Tokens": f"{sum(entry['tokens'] for entry in steps):,}",
         "Tokens per second": f"{_speed(steps) or 0:,.0f}",
-        "Time in steps": str(timedelta(seconds=round(sum(row["seconds"] for row in steps)))),
-        "Peak memory": size(max(row["peak_memory"] for row in steps)),
+        "Time in steps": str(timedelta(seconds=round(sum(entry["seconds"] for entry in steps)))),
+        "Peak memory": size(max(entry["peak_memory"] for entry in steps)),
     }
 
 
-def _speed(steps: list[Row]) -> float | None:
-    seconds = sum(row["seconds"] for row in steps)
-    return sum(row["tokens"] for row in steps) / seconds if seconds else None
+def _speed(steps: list[Entry]) -> float | None:
+    seconds = sum(entry["seconds"] for entry in steps)
+    return sum(entry["tokens"] for entry in steps) / seconds if seconds else None
 
 
 def _plain(value: Any) -> str:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from launcher.dispatch.link import Outcome
 from launcher.pipeline import ending
-from launcher.pipeline.fit import plan_here
+from launcher.pipeline.planning import plan_here
 from launcher.pipeline.prepare import prepare
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import detect_hardware
