@@ -3,9 +3,9 @@
 import json
 from functools import cache
 from importlib.util import find_spec
-from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from launcher.data import prepare_data
@@ -75,16 +75,16 @@ def decode(ids, tokenizer=None):
     return (tokenizer or tiny_tokenizer()).backend.decode(list(ids), skip_special_tokens=False)
 
 
+def target_spans(sequence):
+    return np.flatnonzero(np.diff(sequence.targets, prepend=False, append=False)).reshape(-1, 2)
+
+
 def trained(sequence, tokenizer=None):
     """Each run of targets, as the text before it and its own text."""
-    runs, position = [], 0
-    for is_target, group in groupby(sequence.targets):
-        end = position + len(list(group))
-        if is_target:
-            before, own = sequence.ids[:position], sequence.ids[position:end]
-            runs.append((decode(before, tokenizer), decode(own, tokenizer)))
-        position = end
-    return runs
+    return [
+        (decode(sequence.ids[:start], tokenizer), decode(sequence.ids[start:end], tokenizer))
+        for start, end in target_spans(sequence)
+    ]
 
 
 def answers(examples, index=0, tokenizer=None):

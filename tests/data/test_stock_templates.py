@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -16,6 +15,7 @@ from tests.data.helpers import (
     decode,
     prepare_rows,
     stock,
+    target_spans,
     tokenizer_of,
     user,
 )
@@ -75,8 +75,7 @@ def inference_prompt(source, messages, thinking, **options):
 def contexts_and_targets(examples, index, tokenizer):
     """For each answer, the ids before it and its own text."""
     for sequence in examples.sequences(index):
-        edges = np.flatnonzero(np.diff(sequence.targets, prepend=False, append=False))
-        for start, end in edges.reshape(-1, 2):
+        for start, end in target_spans(sequence):
             yield sequence.ids[:start].tolist(), decode(sequence.ids[start:end], tokenizer)
 
 

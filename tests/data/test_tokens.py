@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 from functools import cache
 
 import pytest
@@ -20,6 +21,7 @@ from tests.data.helpers import (
     notes,
     prepare_rows,
     stock,
+    target_spans,
     tiny_tokenizer,
     tokenizer_of,
     user,
@@ -46,7 +48,7 @@ def spec_of(kind):
     rng = random.Random(0)
     corpus = [text(rng) for _ in range(300)] + [*TEMPLATES.values(), *MARKERS * 50]
     backend = tokenizers.Tokenizer(models.Unigram() if kind == "unigram" else models.BPE())
-    alphabet = []
+    alphabet = [*string.ascii_letters, *string.digits, "語"]
     if kind in ("bytes", "prefix space"):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=kind != "bytes")
         backend.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)
@@ -77,27 +79,28 @@ def chats(seed, count, make=text):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_ids_and_targets_match_a_plain_encoding_of_the_whole_text(kind, template, tmp_path):
+def test_each_answer_follows_the_ids_of_its_prompt_alone(kind, template, tmp_path):
     tokenizer = tokenizer_of(spec_of(kind), TEMPLATES[template], NAMED)
-    untrimmed = tokenizers.Tokenizer.from_str(spec_of(kind))
-    untrimmed.post_processor = None
+    encode = tokenizer.backend.encode
     render = ChatTemplate(TEMPLATES[template], NAMED).render
     stop = "<|im_end|>" if template == "chatml" else "</s>"
     conversations = chats(1, 40)
     examples = prepare_rows(tmp_path, [{"messages": c} for c in conversations], tokenizer).train
 
     for index, chat in enumerate(conversations):
-        whole = untrimmed.encode(render(chat))
-        spans = []
-        for end in range(2, len(chat) + 1, 2):
-            content = chat[end - 1]["content"]
-            printed = (content.strip() if template == "spaced" else content) + stop
-            last = len(render(chat[:end]).removesuffix("\n"))
-            spans.append((last - len(printed), last))
-        expected = [any(a < end and b > start for start, end in spans) for a, b in whole.offsets]
-        (sequence,) = examples.sequences(index)
-        assert sequence.ids.tolist() == whole.ids
-        assert sequence.targets.tolist() == expected
+        found = [
+            (sequence.ids[:start].tolist(), sequence.ids[:end].tolist())
+            for sequence in examples.sequences(index)
+            for start, end in target_spans(sequence)
+        ]
+        for turn, (context, ids) in zip(range(1, len(chat), 2), found, strict=True):
+            prompt = encode(render(chat[:turn], add_generation_prompt=True)).ids
+            whole = encode(render(chat[: turn + 1]).removesuffix("\n")).ids
+            assert context == prompt
+            assert decode(ids, tokenizer) == decode(whole, tokenizer)
+            assert decode(ids[-1:], tokenizer) == stop
+            if whole[: len(prompt)] == prompt:
+                assert ids == whole
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -110,7 +113,7 @@ def test_typed_markers_stay_text(kind, tmp_path):
     conversations = chats(2, 20, typed)
     dataset = prepare_rows(tmp_path, [{"messages": c} for c in conversations], tokenizer)
     for index, chat in enumerate(conversations):
-        (sequence,) = dataset.train.sequences(index)
+        sequence = dataset.train.sequences(index)[-1]
         found = [decode([i], tokenizer) for i in sequence.ids if i in marker_ids]
         assert found == ["<|im_start|>", "<|im_end|>"] * len(chat)
         targets = [answer.strip() for answer in answers(dataset.train, index, tokenizer)]

@@ -56,13 +56,24 @@ class Encoder:
         ]
         self._cut = re.compile(f"(?={any_of(cuts)})")
         self._swallows_space = {index for index, token in added.items() if token.rstrip}
-        # With a dummy prefix, text cannot be cut, and a line break is a token of its own anyway.
-        self._cuts_anywhere = len(backend.encode("\n", add_special_tokens=False)) == 1
         self._bos = tokenizer.id_of("bos_token") if tokenizer.adds_bos else None
 
     @cached_property
     def _literal(self) -> LiteralTokenizer:
         return LiteralTokenizer(self._tokenizer, self._markers)
+
+    @cached_property
+    def _anchor(self) -> str:
+        """What stands before an answer that is encoded apart, and is then removed from its ids.
+
+        It takes the dummy space that some tokenizers put first, and merges with nothing after it.
+        """
+        if self._backend.encode("a", add_special_tokens=False).tokens[:1] == ["a"]:
+            return ""
+        vocabulary = self._backend.get_vocab(with_added_tokens=False)
+        merging = {character for token in vocabulary for character in token[:-1]}
+        letters = {token for token in vocabulary if len(token) == 1 and token.isalpha()}
+        return max(letters - merging, default="\ufdd2")  # or a noncharacter, encoded as bytes
 
     def encode(self, passages: Sequence[Passage]) -> list[Tokens]:
         distinct: dict[str, str] = {}  # each piece is held once, however many passages have it
@@ -81,15 +92,16 @@ class Encoder:
                 encoding = self._literal.backend.encode(piece, add_special_tokens=False)
                 known[piece] = array("i", self._literal.true_ids(encoding.ids)), encoding
         return [
-            self._join(pieces, [known[piece] for piece in pieces], passage.spans)
+            self._join(pieces, [known[piece] for piece in pieces], passage)
             for pieces, passage in zip(cut, passages, strict=True)
         ]
 
     def _cut_up(self, passage: Passage) -> list[str]:
-        if not (passage.answer_apart and self._cuts_anywhere):
+        if not passage.answer_apart:
             return self._cut.split(passage.text)
         start = passage.spans[-1][0]
-        return self._cut.split(passage.text[:start]) + self._cut.split(passage.text[start:])
+        prompt, answer = passage.text[:start], self._anchor + passage.text[start:]
+        return self._cut.split(prompt) + self._cut.split(answer)
 
     def pieces(self, text: Tokens, length: int) -> list[Tokens]:
         """A long text in sequences of at most `length`, in which each token is a target once.
@@ -116,10 +128,7 @@ class Encoder:
         return False
 
     def _join(
-        self,
-        pieces: list[str],
-        encoded: list[tuple["array[int]", Encoding]],
-        spans: tuple[Span, ...],
+        self, pieces: list[str], encoded: list[tuple["array[int]", Encoding]], passage: Passage
     ) -> Tokens:
         ids, token_starts = array("i"), []
         for piece_ids, _ in encoded:
@@ -132,7 +141,9 @@ class Encoder:
             return token_starts[index] + _token_at(encoded[index][1], character - starts[index])
 
         shift = int(self._bos is not None and self._bos not in ids[:2])
-        token_spans = []
+        spans, token_spans = list(passage.spans), []
+        if passage.answer_apart:
+            spans[-1] = spans[-1][0], spans[-1][1] + len(self._anchor)
         for start, end in spans:
             # A token that holds any character of an answer is a target, unless it is a marker
             # that only swallowed the answer's leading space.
@@ -142,12 +153,17 @@ class Encoder:
             token_spans.append((max(first + shift, 1), last + 1 + shift))
         if shift and self._bos is not None:
             ids.insert(0, self._bos)
+        if passage.answer_apart:
+            first, last = token_spans[-1]
+            extra = len(self._backend.encode(self._anchor, add_special_tokens=False))
+            del ids[first : first + extra]
+            token_spans[-1] = first, last - extra
         return Tokens(ids, tuple(token_spans))
 
 
 def _token_at(encoding: Encoding, character: int) -> int:
     """The token that holds a character or, if the tokenizer dropped that, the next one."""
-    token = encoding.char_to_token(character)
+    token = encoding.char_to_token(character) if character else 0
     if token is None:
         return bisect_right([end for _, end in encoding.offsets], character)
     return token

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +28,8 @@ from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import ChatTemplate, TemplateRejected
 
 WINDOW = 8  # answers that are rendered together in a long conversation
+SEAM = 32  # characters on each side of the place where a prompt meets its answer
+_FIRST_WORD = re.compile(r"\s*\S*\s*")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,12 @@ class Turns:
         tokens = [token.content for token in added if token.content.strip()]
         self._token = any_of(text for text in tokens if not is_reasoning_tag(text))
         self._tokens = tuple(tokens)
-        self._encode = partial(tokenizer.backend.encode, add_special_tokens=False)
+        self._ids = lru_cache(maxsize=4096)(
+            lambda text: tokenizer.backend.encode(text, add_special_tokens=False).ids
+        )
         exchange = [_said("user", QUESTION), _said("assistant", ANSWER)]
         self.sample = self.render([*exchange, _said("user", QUESTION)], prompt=True)
+        self._prompt_end = self.sample.rpartition(QUESTION)[2]
         self._closing = self._find_closing(exchange, tokenizer.named_tokens.get("eos_token", ""))
         self._reasoning = ReasoningStyle.probe(self.render, reasoning_tags)
 
@@ -102,16 +107,16 @@ class Turns:
         yield Passage(text, tuple(spans), apart)
 
     def _merges(self, text: str, start: int) -> bool:
-        """Whether encoding the answer with its prompt would change the prompt's last token.
-
-        A prompt that ends in a space or a line break is meant to run on into the answer, unless
-        it opens reasoning.
-        """
-        end = text[max(0, start - 32) : start]
-        if end.endswith(self._tokens) or (end[-1:].isspace() and not self._reasoning.is_open(end)):
+        """Whether encoding the answer with its prompt would change the prompt's tokens."""
+        # Only the seam is encoded. Most rows have the same one, so the result is cached.
+        is_usual = self._prompt_end.strip() and text.endswith(self._prompt_end, 0, start)
+        end = self._prompt_end if is_usual else text[max(0, start - SEAM) : start]
+        if end.endswith(self._tokens):
             return False
-        alone = self._encode(end).ids
-        return self._encode(end + text[start : start + 32]).ids[: len(alone)] != alone
+        opening = text[start : start + SEAM].partition(BREAK)[0]
+        first_word = _FIRST_WORD.findall(opening)[0]
+        alone = self._ids(end)
+        return self._ids(end + first_word)[: len(alone)] != alone
 
     def _by_windows(self, chat: Conversation) -> Passage | None:
         """The same result in linear time, for a template that leaves history alone.
