@@ -188,6 +188,10 @@ def test_spreadsheet_cells_are_what_the_spreadsheet_shows(tmp_path):
         "05.03.2024": (day, "dd.mm.yyyy"),
         "5 Mar 24": (day, "d mmm yy"),
         "2:07 PM": (day.time(), "h:mm AM/PM"),
+        "2:07 P": (day.time(), "h:mm A/P"),
+        "5 M": (day, "d mmmmm"),
+        "-4.0": (-4, "0.0;@"),
+        "nil": (0, '0;;"nil"'),
         "14.07": (day.time(), "hh.mm"),
         "14h07": (day, 'hh"h"mm'),
         "07 00": (day.time(), "mm ss"),
@@ -224,12 +228,17 @@ def test_merged_and_hidden_cells_are_as_the_spreadsheet_shows_them(tmp_path):
     ]
 
 
+def test_prose_in_a_text_file_is_refused_with_the_form_to_use(tmp_path):
+    with pytest.raises(LaunchError, match=r'a\.txt: .*\{"text": "\.\.\."\}'):
+        read(tmp_path, "a.txt", "The river runs.\nIt is wide, and slow.\n")
+
+
 def test_a_float32_stays_as_it_was_typed(tmp_path):
     number = pa.array([0.1], pa.float32())
     message = pa.struct([("role", pa.string()), ("content", pa.float32())])
     chat = [{"role": role, "content": 0.1} for role in ("user", "assistant")]
     for columns in (
-        {"question": number, "answer": number},
+        {"question": number, "answer": number.cast(pa.float16())},
         {"chat": pa.array([chat], pa.list_(message))},
     ):
         parquet.write_table(pa.table(columns), tmp_path / "a.parquet")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
@@ -45,6 +46,9 @@ def _batches(file: BinaryIO, signature: bytes, source: DataFile) -> Iterator[Any
 
 
 def _values(column: Any) -> list[Any]:
+    if pa.types.is_float16(column.type):  # Arrow's own text for these is not the shortest
+        halves = column.to_numpy(zero_copy_only=False)
+        return [None if np.isnan(half) else float(str(half)) for half in halves]
     # Through text, a float32 0.1 stays 0.1. Widened directly, it is 0.10000000149011612.
     if (as_text := _with_floats_as(pa.string(), column.type)) != column.type:
         column = column.cast(as_text).cast(_with_floats_as(pa.float64(), column.type))

@@ -9,9 +9,9 @@ from typing import Any
 from openpyxl.utils.escape import unescape
 
 _LITERAL = r'"[^"]*"|\\.|\[[^\]]*\]|[_*].'
-_DATE_FIELD = re.compile(rf"{_LITERAL}|am/pm|y+|m+|d+|h+|s+(?:\.0+)?", re.IGNORECASE)
+_DATE_FIELD = re.compile(rf"{_LITERAL}|am/pm|a/p|y+|m+|d+|h+|s+(?:\.0+)?", re.IGNORECASE)
 _NUMBER_FIELD = re.compile(rf"{_LITERAL}|general|.", re.IGNORECASE)
-_SECTION = re.compile(rf"(?:{_LITERAL}|[^;])*")
+_SECTION = re.compile(rf"(?:^|;)((?:{_LITERAL}|[^;])*)")
 # Excel shows these two built-in formats in the reader's locale.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 _NAMED_FIELDS = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A"}
@@ -32,7 +32,7 @@ def shown(cell: Any) -> str:
 
 def _sections(form: str) -> list[str]:
     """A format's parts: for positive numbers, negative numbers and zero."""
-    return [found[0] for found in _SECTION.finditer(form) if found[0]] or ["General"]
+    return _SECTION.findall(form or "General")
 
 
 def _literal(field: str) -> str:
@@ -48,7 +48,8 @@ def _number(value: float, form: str) -> str:
     if abs(value) >= 1e15 or re.search(r"\[[<>=]", form):
         return exact
     index = 1 if value < 0 else 2 if value == 0 else 0
-    index *= index < len(sections)
+    if index >= len(sections) or sections[index] == "@":  # the last may be the one for text
+        index = 0
     fields = _NUMBER_FIELD.findall(sections[index])
     places = [at for at, field in enumerate(fields) if field.lower() in (*"0#?@", "general")]
     first, end = (places[0], places[-1] + 1) if places else (len(fields), len(fields))
@@ -98,7 +99,7 @@ def _moment(value: Any, form: str) -> str:
     kinds = ["", *(unit for _, unit in units), ""]
     # `m` means minutes after hours or before seconds, whatever separates them.
     minutes = {at for n, (at, _) in enumerate(units) if kinds[n] == "h" or kinds[n + 2] == "s"}
-    hour = "%I" if "am/pm" in form.lower() else "%H"
+    hour = "%I" if any(code in ("am/pm", "a/p") for _, code in fields) else "%H"
 
     def field(match: re.Match[str]) -> str:
         code, _, decimals = match[0].lower().partition(".")
@@ -106,6 +107,8 @@ def _moment(value: Any, form: str) -> str:
             return str(elapsed // {"h": 3600, "m": 60, "s": 1}[code[1]]).zfill(len(total[1]))
         if code[0] in '"\\[_*':
             return _literal(match[0])
+        if code in ("a/p", "mmmmm"):
+            return value.strftime("%p" if code == "a/p" else "%b")[0]
         if code in _NAMED_FIELDS or code == "am/pm":
             return value.strftime(_NAMED_FIELDS.get(code, "%p"))
         month = "%M" if match.start() in minutes else "%m"

@@ -84,6 +84,12 @@ def delimited_rows(source: DataFile, mapping: Columns, left_out: list[str]) -> I
         return
     header = find_header([record for record, _ in readings], mapping)
     delimiter = next(delimiter for record, delimiter in readings if record is header)
+    is_unknown = delimiter != "\t" and not mapping and not known_columns(header[1], mapping)
+    if is_unknown and source.name.lower().endswith(".txt"):
+        raise LaunchError(
+            f"{source.name}: it has no header that names a prompt or a text. Save plain text as "
+            'JSONL, with a line {"text": "..."} for each document. For a table, set `data.columns`.'
+        )
     if len(header[1]) == 1:  # with one column, a comma in a row is only text
         delimiter = "\x1f"
     if header[0] > readings[0][0][0]:
