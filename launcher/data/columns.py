@@ -14,7 +14,7 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
     "input": ("input", "context"),
     "response": ("response", "output", "completion", "answer", "solution", "assistant", "target"),
-    "system": ("system", "systemprompt", "systemmessage"),
+    "system": ("system", "systemprompt", "systemmessage", "systeminstruction"),
     "history": ("history",),
     "reasoning": ("reasoning", "reasoningcontent", "thinking"),
     "tools": ("tools", "functions"),
@@ -31,9 +31,10 @@ SHAPES = {
 }
 # What corpora record about a document. Any other column beside `text` may be its label.
 _METADATA = re.compile(
-    r"(?!label|class|categ)\w*(id|idx|index|url|uri|path|date|timestamp|count|length|hash)s?|"
-    r"licen[cs]e|meta(data)?|source|dump|lang(uage)?(score)?|title|(file)?name|file|author|split|created(at)?|"
-    r"added|version|tokens|unnamed\d+|indexlevel\d+"
+    r"(?!label|class|categ|topic|intent|sentiment|emotion|\w*valid)"
+    r"\w*(id|idx|index|url|uri|path|date|timestamp|count|length|hash)s?|"
+    r"licen[cs]e|meta(data)?|source|dump|lang(uage)?(score)?|title|(file)?name|file|author|split|"
+    r"created(at)?|added|version|tokens|unnamed\d+|indexlevel\d+"
 )
 
 

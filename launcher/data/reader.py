@@ -73,7 +73,10 @@ class Reader:
                     known.clear()
                 columns = self._columns(row, filled, header, reading.mapping)
                 unused = [name for name in filled if name not in columns.values()]
-                known[filled] = columns, tuple(n for n in unused if plain(n) not in ignored)
+                # A label may be a verdict on the answer, but not where no answer is read.
+                has_answer = self._needs_answer and "text" not in columns
+                skipped = ignored if has_answer else ignored | {"label"}
+                known[filled] = columns, tuple(n for n in unused if plain(n) not in skipped)
                 used = report["columns"] = columns | report["columns"]
                 others = dict.fromkeys([*report["ignored"], *filter(str.strip, unused)])
                 report["ignored"] = [name for name in others if name not in used.values()][:20]

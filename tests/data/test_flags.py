@@ -27,13 +27,14 @@ PAIR = {"question": "q", "answer": "a"}
 OFF = [
     *({"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}),
     *({"training": "false"}, {"masked": True}, {"step_loss_mask": 0}, {"Loss Scale": "0"}),
+    *({"label": False}, {"calculate_loss": False}, {"ignoreLoss": True}),
 ]
 
 
 def test_an_answer_that_is_switched_off_is_context_only(tmp_path):
     wrong = [assistant("41", **flag) for flag in OFF]
     wrong.append(assistant([{"type": "text", "text": "41", "train": False}]))
-    right = assistant("42", loss=True, masked=False, loss_weight=1.0, id=7)
+    right = assistant("42", loss=True, masked=False, label="inform", toxic=False, id=7)
     asked = user("q") | {"loss_weight": 0.0}
     rows = [{"messages": [asked, turn, user("r"), right]} for turn in wrong]
     pairs = [{"input": "q", "output": "41", "output_with_loss": False}]
@@ -63,6 +64,12 @@ HALF = [{"type": "text", "text": "a", "train": False}, {"type": "text", "text": 
         (chat(user("q"), assistant("a", loss_weight=2)), "the loss_weight 2"),
         (chat(user("q"), assistant("a", train_detail=[{"train": False}])), "the train_detail"),
         (chat(user("q"), assistant("a", mask=True)), "the mask True"),
+        (chat(user("q"), assistant("a", isTarget=False)), "the isTarget False"),
+        (chat(user("q"), assistant("a", excluded="yes")), "the excluded yes"),
+        (chat(user("q"), assistant("a")) | {"labels": [False, True]}, "the labels [False"),
+        (chat(user("q") | {"attachments": [{"url": "a"}]}, assistant("a")), "media in `attach"),
+        (chat(user("q"), assistant("a")) | {"instruction": "Rhyme."}, "`instruction` is not in"),
+        ({"segments": [{"label": False, "text": "a"}]}, "cannot tell which columns"),
         (chat(user("q"), assistant("a", loss=True, weight=0)), "one flag that says"),
         (chat(user("q") | {"train": True}, assistant("a")), "Only answers can be trained"),
         (chat(user("q"), assistant(HALF)), "only some parts"),
@@ -86,6 +93,7 @@ def test_what_cannot_be_honoured_is_refused(row, message, tmp_path):
     [
         *({"images": ["kite.jpg"]}, {"Audio Path": "a"}, {"videos": [["a"]]}, {"scan": "b.PNG"}),
         *({"clip": {"bytes": "a"}}, {"weight": 2.5}, {"choices": ["a", "b"]}),
+        *({"label": 0}, {"tool_calls": [{"name": "f"}]}, {"thumbnail": "a.png?size=2"}),
     ],
 )
 def test_a_column_that_matters_is_refused_until_it_is_ignored_by_name(column, tmp_path):
@@ -101,12 +109,17 @@ def test_a_label_beside_a_text_is_its_answer(tmp_path):
     assert found == [("Sort it.", "My parcel never came", "delivery")]
 
 
-@pytest.mark.parametrize("other", ["category", "summary", "score", "label_id", "system"])
+@pytest.mark.parametrize("other", ["category", "summary", "score", "topic_id", "valid", "system"])
 def test_another_column_beside_a_text_is_asked_about(other, tmp_path):
     rows = [{"text": "t", other: "x", "url": "u"}]
     with pytest.raises(LaunchError, match=f"could be a prompt whose answer is `{other}`"):
         prepare_rows(tmp_path, rows)
     assert answers(prepare_rows(tmp_path, rows, columns={"text": "text"}).train) == ["t<|im_end|>"]
+
+
+def test_a_label_does_not_switch_off_plain_text(tmp_path):
+    rows = [{"text": "a", "label": 0}, {"text": "b", "label": False}]
+    assert len(prepare_rows(tmp_path, rows, columns={"text": "text"}).train) == 2
 
 
 def test_plain_text_has_no_place_for_a_system_prompt(tmp_path):

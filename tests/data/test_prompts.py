@@ -45,7 +45,7 @@ def context(sequence):
     ],
 )
 def test_rows_need_no_answer(prompt, response, columns, tmp_path):
-    tokenizer, row = tiny_tokenizer(stock("qwen3")), {prompt: "q <|im_end|>", response: "a"}
+    tokenizer, row = tiny_tokenizer(stock("qwen3")), {prompt: "q <|im_end|>", response: 0}
     dataset, prompting = trained_on(tmp_path, [row], tokenizer, system="s", columns=columns)
     expected = context(dataset.train.sequences(0)[0])
     assert decode(expected).endswith("</think>\n\n")

@@ -48,6 +48,10 @@ SHAPES = [
     ({"messages": [user(PARTS), assistant("a")]}, ("qr", "a")),
     ({"messages": json.dumps([user("q"), assistant("a")])}, ("q", "a")),
     ([user("q"), assistant("a")], ("q", "a")),
+    ({"conversations": {"from": ["human", "gpt"], "value": ["q", "a"]}}, ("q", "a")),
+    ({"system": PARTS, "messages": [user("q"), assistant("a")]}, ("qr", "q", "a")),
+    ({"system_instruction": "s", "messages": [user("q"), assistant("a")]}, ("s", "q", "a")),
+    ({"prompt": "q", "response": "a", "constraint": True, "label": 3}, ("q", "a")),
     (
         {"conversations": [{"From": " Human", "value": "q"}, {"from": "GPT", "Value": "a"}]},
         ("q", "a"),
@@ -162,8 +166,9 @@ def test_reasoning_reads_alike_from_every_form(tmp_path):
     turns = [assistant("a", reasoning_content="r"), assistant("a", thinking="r"), assistant(parts)]
     rows = [{"messages": [user("q"), turn]} for turn in turns]
     rows.append({"question": "q", "reasoning": "r", "answer": "a"})
+    rows.append({"messages": [user("q"), assistant("", reasoning="r"), assistant("a")]})
     found = exchanges(prepare_rows(tmp_path, rows, CHATML).train)
-    assert found == [("q", "<think>\nr\n</think>\n\na")] * 4
+    assert found == [("q", "<think>\nr\n</think>\n\na")] * 5
 
 
 def test_every_row_that_is_not_taken_as_it_stands_is_listed(tmp_path):

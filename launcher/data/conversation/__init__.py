@@ -5,7 +5,13 @@ from typing import Any
 
 from launcher.data.columns import PARTS, UnknownColumns, find_columns, plain, quoted
 from launcher.data.conversation.flags import as_switch, is_trained
-from launcher.data.conversation.messages import ROLE_FIELDS, answer, join_calls, read_message
+from launcher.data.conversation.messages import (
+    ROLE_FIELDS,
+    answer,
+    join_answers,
+    read_message,
+    system_text,
+)
 from launcher.data.conversation.tools import link_calls, read_tools
 from launcher.data.conversation.values import BadRow, Message, as_list, as_text, is_empty, parsed
 from launcher.data.limits import MAX_MESSAGES
@@ -29,11 +35,11 @@ def read_conversation(row: MappedRow, *, needs_answer: bool = True) -> Conversat
     listed = as_list(parts.get("tools"), "tools")
     own = [tool for turn in turns for tool in turn.pop("tools", ()) if tool not in listed]
     tools = read_tools(listed + own) if listed or own else []
-    turns = join_calls([t for t in turns if t["role"] != "system" or t["content"].strip()])
+    turns = join_answers([t for t in turns if t["role"] != "system" or t["content"].strip()])
     if "messages" in parts and turns:
         _check_beside_messages(row, turns, needs_answer)
 
-    own_system = as_text(parts.get("system"), "system prompt")
+    own_system = system_text(parts.get("system"))
     if turns and turns[0]["role"] == "system":
         if own_system.strip() not in ("", turns[0]["content"].strip()):
             raise BadRow(
@@ -64,7 +70,8 @@ def _check_beside_messages(row: MappedRow, turns: list[Message], needs_answer: b
                 f"`data.columns: {{prompt: {quoted(row.columns['messages'])}, "
                 f"response: {quoted(name)}}}`; if not, {ignore}."
             )
-        if part in ("reasoning", "input", "history") and as_switch(value) is None:
+        is_context = part in ("reasoning", "input", "history") or plain(name) == "instruction"
+        if is_context and as_switch(value) is None:
             texts = (
                 turn.get(key, "") for turn in turns for key in ("content", "reasoning_content")
             )
@@ -92,7 +99,7 @@ def _template_kwargs(parts: dict[str, Any], row: MappedRow) -> dict[str, Any]:
 def _messages(items: list[Any]) -> list[Message]:
     """Each item is a message, a [prompt, answer] pair, or an object with a prompt and an answer."""
     turns = []
-    for item in items:
+    for item in _as_records(items):
         if isinstance(item, list) and len(item) == 2 and not any(map(_is_nested, item)):
             item = {"prompt": item[0], "response": item[1]}
         if not isinstance(item, dict):
@@ -103,6 +110,16 @@ def _messages(items: list[Any]) -> list[Message]:
         has_role = "role" in item or any(plain(key) in ROLE_FIELDS for key in item)
         turns += read_message(item) if has_role else _pair(item)
     return turns
+
+
+def _as_records(items: list[Any]) -> list[Any]:
+    """The `datasets` library may store messages as {"role": [...], "content": [...]}."""
+    match items:
+        case [dict(lists)] if lists and all(isinstance(value, list) for value in lists.values()):
+            if len(set(map(len, lists.values()))) == 1:
+                records = zip(*lists.values(), strict=True)
+                return [dict(zip(lists, record, strict=True)) for record in records]
+    return items
 
 
 def _is_nested(value: Any) -> bool:
@@ -119,9 +136,10 @@ def _pair(item: dict[str, Any]) -> list[Message]:
         return read_message(item)  # which says what is missing
     parts = {part: item[column] for part, column in columns.items()}
     turns = _exchange(parts, columns["prompt"])
-    if is_trained(item, item, "an exchange") is False:
+    others = {name: value for name, value in item.items() if name not in columns.values()}
+    if is_trained(others, "an exchange") is False:
         turns = [turn | {"trained": False} for turn in turns]
-    system = {"role": "system", "content": as_text(parts.get("system"), "system prompt")}
+    system = {"role": "system", "content": system_text(parts.get("system"))}
     return [system | {"tools": as_list(parts.get("tools"), "tools")}, *turns]
 
 

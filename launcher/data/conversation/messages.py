@@ -48,7 +48,7 @@ def read_message(item: dict[str, Any]) -> list[Message]:
     if fields.keys() <= _READ - {"name"} and isinstance(value, str) and role != "call":
         return [answer(value) if role == "assistant" else {"role": role, "content": value}]
 
-    flag = is_trained(item, item, "a message")
+    flag = is_trained(item, "a message")
     calls = first_of(fields, "toolcalls", "functioncall", "functioncalls")
     reasoning = as_text(first_of(fields, "reasoningcontent", "reasoning", "thinking"), "reasoning")
     tools = first_of(fields, "tools", "functions")
@@ -85,21 +85,37 @@ def read_message(item: dict[str, Any]) -> list[Message]:
     return content.results + [message] * bool(content.text or not content.results)
 
 
-def join_calls(messages: list[Message]) -> list[Message]:
-    """Calls that follow an answer belong to its turn. Apart, they would teach it to stop first."""
+def join_answers(messages: list[Message]) -> list[Message]:
+    """Reasoning, text and calls that come as separate messages are one turn.
+
+    Apart, they would teach the model to stop after each.
+    """
     joined: list[Message] = []
     for message in messages:
-        if not ("tool_calls" in message and joined and joined[-1]["role"] == "assistant"):
+        if not (joined and _continues(joined[-1], message)):
             joined.append(message)
             continue
         turn = joined[-1]
         if turn["trained"] != message["trained"]:
-            raise BadRow("an answer and its tool calls are one turn. Train both or neither.")
-        turn["tool_calls"] = turn.get("tool_calls", []) + message["tool_calls"]
+            raise BadRow("reasoning, its answer and its calls are one turn. Train all or none.")
+        if "tool_calls" in message:
+            turn["tool_calls"] = turn.get("tool_calls", []) + message["tool_calls"]
         for key in ("content", "reasoning_content"):
             if message.get(key):
                 turn[key] = "\n\n".join(filter(None, [turn.get(key), message[key]]))
     return joined
+
+
+def _continues(turn: Message, message: Message) -> bool:
+    if not turn["role"] == message["role"] == "assistant":
+        return False
+    has_answered = turn["content"].strip() or "tool_calls" in turn
+    return "tool_calls" in message or ("reasoning_content" in turn and not has_answered)
+
+
+def system_text(value: Any) -> str:
+    """A system prompt, which Anthropic and Bedrock give as a list of text parts."""
+    return _content(value).text if isinstance(value, list) else as_text(value, "system prompt")
 
 
 def _are_text_parts(value: Any) -> bool:
@@ -135,5 +151,5 @@ def _content(value: Any) -> _Content:
             content.results += read_message(result)
         else:
             raise BadRow(f"a message has a part of type {kind!r}. Only text can be trained on.")
-        content.flags.add(is_trained(part, part, "a message"))
+        content.flags.add(is_trained(part, "a message"))
     return content

@@ -104,7 +104,8 @@ def _is_message(value: Any) -> bool:
 
 def _unwrapped(value: Any, mapping: Columns) -> list[Any]:
     """The rows of `{"data": [...]}`; or else the value, which is a row itself."""
-    if not isinstance(value, dict) or known_columns(value, mapping):
+    # Axolotl's `segments` are the pieces of one example.
+    if not isinstance(value, dict) or known_columns(value, mapping) or "segments" in value:
         return [value]
     lists = [item for item in value.values() if isinstance(item, list) and item]
     tables = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
