@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.data.columns import IGNORE, Columns, mapped_names, read_mapping
 from launcher.data.formats.rows import DataFile
-from launcher.data.paths import EVAL_SPLITS, entries_of, find_files, refuse_doubtful_folder
+from launcher.data.paths import EVAL_SPLITS, entries_of, find_files, refuse_test_files
 from launcher.data.reader import MappedRow, Reader, Reading
 from launcher.errors import LaunchError
 from launcher.recipe.schema import DataSettings
@@ -16,6 +16,7 @@ from launcher.recipe.schema import DataSettings
 class Part:
     """One entry of `data.path`, or the evaluation data."""
 
+    path: str
     files: list[DataFile]
     readings: list[Reading]  # each file is read in the first that fits its columns
     weight: float = 1
@@ -42,15 +43,14 @@ class Mixture:
             has_own_columns = not isinstance(stated, str) and stated.columns is not None
             alone = has_own_columns or (not isinstance(settings.eval, str) and len(listed) == 1)
             readings = [reading] if alone and len(files) == 1 else [reading, detected(reading)]
-            self.train.append(Part(files, readings, entry.weight, entry.limit))
+            self.train.append(Part(entry.path, files, readings, entry.weight, entry.limit))
         if isinstance(settings.eval, str):
             files = find_files("data.eval", settings.eval, EVAL_SPLITS, [])
-            self.eval = Part(
-                files, readings_for_new_rows([p.readings[0] for p in self.train], shared)
-            )
+            readings = readings_for_new_rows([part.readings[0] for part in self.train], shared)
+            self.eval = Part(settings.eval, files, readings)
         held_out = {file.path.resolve() for file in self.eval.files} if self.eval else set()
         for entry, part in zip(entries_of(settings), self.train, strict=True):
-            refuse_doubtful_folder(entry, part.files, held_out)
+            refuse_test_files(entry, part.files, held_out)
 
     def files(self) -> list[DataFile]:
         return [file for part in [*self.train, self.eval] if part for file in part.files]

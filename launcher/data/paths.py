@@ -3,12 +3,16 @@
 import difflib
 import glob
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
+import numpy as np
+
 from launcher.data.formats.rows import DataFile
+from launcher.data.holdout import first_copies
 from launcher.errors import LaunchError
 from launcher.hub import HUB_ID
 from launcher.recipe.schema import DataEntry, DataSettings
@@ -69,26 +73,44 @@ def find_files(key: str, path: str, splits: Sequence[str], left_out: list[str]) 
     return hub_files(named["repository"], named["subset"], wanted)
 
 
-def refuse_doubtful_folder(entry: DataEntry, files: list[DataFile], held_out: set[Path]) -> None:
-    """A folder may hold test rows, or one data set in two formats. A glob says what is meant."""
+def refuse_test_files(entry: DataEntry, files: list[DataFile], held_out: set[Path]) -> None:
+    """Refuse a folder whose test rows would be trained. A glob says that they are meant to be."""
     folder = Path(entry.path).expanduser()
-    if not folder.is_dir():
+    if not folder.is_dir() or entry.split != "train":
         return
     names = [file.path.relative_to(folder) for file in files if file.path.resolve() not in held_out]
-    remedy = f"Name the files to train on, or all of them with `{folder / '**/*.*'}`."
     for_tests = [name for name in names if any(map(EVAL_NAME.fullmatch, name.parts))]
-    if entry.split == "train" and 0 < len(for_tests) < len(names):
+    if 0 < len(for_tests) < len(names):
         raise LaunchError(
             f"data.path: {folder / for_tests[0]} is named as evaluation data, and no file beside "
-            f"it is named `train`. {remedy}"
+            f"it is named `train`. {_name_the_files(folder)}"
         )
-    by_stem: dict[str, Path] = {}
-    for name in names:
-        if (twin := by_stem.setdefault(DATA_FILE.sub("", str(name)), name)) != name:
+
+
+def refuse_copies(path: str, digests: list[tuple[DataFile, np.ndarray]]) -> None:
+    """Refuse a folder that holds the same examples in two formats, or in two subfolders."""
+    folder = Path(path).expanduser()
+    groups: dict[tuple[Path, str], list[tuple[DataFile, np.ndarray]]] = {}
+    for file, own in digests:
+        groups.setdefault((file.path.parent, file.path.suffix), []).append((file, own))
+    if not folder.is_dir() or len(groups) < 2:
+        return
+    names = [group[0][0].name for group in groups.values()]
+    distinct = [np.unique(np.concatenate([own for _, own in group])) for group in groups.values()]
+    owners = np.repeat(range(len(distinct)), list(map(len, distinct)))
+    first_owners = owners[first_copies(np.concatenate(distinct))]
+    repeated = owners != first_owners
+    pairs = Counter(zip(first_owners[repeated].tolist(), owners[repeated].tolist(), strict=True))
+    for (one, other), count in pairs.items():
+        if 2 * count > min(len(distinct[one]), len(distinct[other])):
             raise LaunchError(
-                f"data.path: {folder / twin} and {name.name} look like one data set in two "
-                f"formats, whose rows would be trained twice. {remedy}"
+                f"data.path: {names[one]} and {names[other]} belong to copies of one data set, "
+                f"so {count:,} row(s) would be trained twice. {_name_the_files(folder)}"
             )
+
+
+def _name_the_files(folder: Path) -> str:
+    return f"Name the files to train on, or all of them with `{folder / '**/*.*'}`."
 
 
 def _files_at(path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:

@@ -21,6 +21,7 @@ from launcher.data.formats.rows import DataFile
 from launcher.data.holdout import first_copies, held_out_share, related_groups
 from launcher.data.limits import MAX_EPOCH
 from launcher.data.mixture import Mixture, Part
+from launcher.data.paths import refuse_copies
 from launcher.data.tokens.examples import Example, ExampleMaker
 from launcher.data.tokens.markers import BREAK
 from launcher.errors import LaunchError
@@ -181,8 +182,16 @@ class _Builder:
     def _add_part(self, part: Part, side: str) -> int:
         """Return how many examples the cache then holds."""
         examples = self._maker.examples(self._mixture.rows(part))
+        starts: dict[str, int] = {}  # of each file's examples in the cache
         for example in counting(examples, f"Preparing {side} data", part.files):
+            starts.setdefault(example.row.identity[0], len(self._cache))
             self._add(example)
+        if side == "train":
+            files = {str(file.path.resolve()): file for file in part.files}
+            digests = np.split(np.array(self._cache.digests), list(starts.values()))[1:]
+            refuse_copies(
+                part.path, list(zip(map(files.__getitem__, starts), digests, strict=True))
+            )
         return len(self._cache)
 
     def _add(self, example: Example) -> None:
