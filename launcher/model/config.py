@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from launcher.model.reading import Json, is_id
+from launcher.model.traits import traits_of
 
 CONFIG = "config.json"
 # Most classes map their own spelling to the first of these.
@@ -81,7 +82,10 @@ def context_length(config: Any) -> int | None:
     if kind.model_type:  # a built-in class ignores the keys that it does not declare
         keys = tuple(key for key in keys if hasattr(kind, key) or key in kind.attribute_map)
     stated = (getattr(text, key, None) for key in keys)
-    return next((limit for limit in stated if is_id(limit) and limit), None)
+    limit = next((limit for limit in stated if is_id(limit) and limit), None)
+    if limit and traits_of(kind.model_type).positions_follow_pad_id:
+        return limit - (text.pad_token_id or 0) - 1
+    return limit
 
 
 def is_built_in(values: Json) -> bool:

@@ -7,13 +7,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from launcher.errors import LaunchError
-from launcher.model import skeleton, traits
+from launcher.model import skeleton
 from launcher.model.published import (
     Format,
     format_of,
@@ -21,6 +22,10 @@ from launcher.model.published import (
     why_untrainable,
     without_quantization,
 )
+from launcher.model.traits import Traits, mixers_of, traits_for
+
+# Layer types that need no more than a causal mask, or a window besides.
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +85,32 @@ class ModelShape:
     def layer_types(self) -> list[str]:
         """Each layer's mixer, as transformers names it. Empty where the config does not say."""
         return list(getattr(self.text_config, "layer_types", None) or [])
+
+    @cached_property
+    def traits(self) -> Traits:
+        return traits_for(self.model)
+
+    @cached_property
+    def has_mixers(self) -> bool:
+        return any(mixers_of(layer, self.traits) for layer in self.layer_modules)
+
+    @property
+    def window(self) -> int:
+        """Of the layers with sliding attention. 0 if there are none."""
+        slides = not self.layer_types or "sliding_attention" in self.layer_types
+        return self.setting("sliding_window") if slides else 0
+
+    def packs(self, longest: int) -> bool:
+        """Whether every layer can take a packed batch. The self-check has the last word."""
+        if not self.traits.packs or not self.layer_modules:
+            return False
+        if self.traits.window_only_in_mask and 0 < self.window < longest:
+            return False
+        kinds = zip(self.layer_types or repeat("attention"), self.layer_modules, strict=False)
+        attending = {kind for kind, layer in kinds if not mixers_of(layer, self.traits)}
+        # transformers' own test of whether the attention goes through `AttentionInterface`.
+        replaceable = skeleton.decoder_of(self.model)._can_set_attn_implementation()
+        return not attending or (replaceable and attending <= PLAIN_LAYERS)
 
     @cached_property
     def hidden(self) -> int:
@@ -166,7 +197,7 @@ def _why_not_causal(model: Any, has_encoder: bool) -> str | None:
     config = model.config.get_text_config()
     modules = [module for layer in skeleton.layers_of(model) for module in layer.modules()]
     if (
-        traits.traits_for(model).bidirectional
+        traits_for(model).bidirectional
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or False in (getattr(config, "is_causal", True), getattr(config, "causal", True))
         # Not the config's: GPT-NeoX has this setting too, and ignores it.

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from launcher.model.skeleton import decoder_of, layers_of
-
 
 @dataclass(frozen=True)
 class Blocks:
@@ -36,6 +34,10 @@ class Traits:
     """Without these, a family takes the packed path."""
     packs: bool = True
     """False where transformers' flags promise more than the packed path finds."""
+    window_only_in_mask: bool = False
+    """The attention function is never told the window, so only shorter examples can be packed."""
+    positions_follow_pad_id: bool = False
+    """The first token's position is the pad token's id plus one, which shortens the context."""
     own_mask: str | None = None
     """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
     bidirectional: bool = False
@@ -54,11 +56,13 @@ ONLY_MLP = Blocks(attention=False)
 QKV_BIASES = tuple(f"self_attn.{part}_proj.bias" for part in "qkv")
 QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 MLP_NORMS = ("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")
-# Their heads transform the hidden states first.
+# The heads of both kinds transform the hidden states first.
 BERT_DECODERS = (
-    "bert bert-generation big_bird camembert data2vec-text electra ernie megatron-bert "
-    "modernbert-decoder rembert roberta roberta-prelayernorm roc_bert roformer xlm-roberta "
-    "xlm-roberta-xl xmod"
+    "bert bert-generation big_bird electra ernie megatron-bert modernbert-decoder rembert "
+    "roc_bert roformer"
+)
+ROBERTA_DECODERS = (
+    "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
 )
 
 FAMILIES = {
@@ -85,15 +89,18 @@ FAMILIES = {
         replace(ONLY_MLP, mlp="feed_forward", mlp_norm="ffn_norm", mlp_linears=("w1", "w3", "w2"))
     ),
     **dict.fromkeys(BERT_DECODERS.split(), Traits(packs=False)),
+    **dict.fromkeys(ROBERTA_DECODERS.split(), Traits(packs=False, positions_follow_pad_id=True)),
     **dict.fromkeys(("cohere2_vision", "doge", "dory", "ergo", "git"), Traits(packs=False)),
     "recurrent_gemma": Traits(packs=False),
+    # It scales queries by their index in the batch, which shows only from token 8,192 on.
+    "llama4_text": Traits(packs=False),
+    "phimoe": Traits(window_only_in_mask=True),
+    "qwen2_moe": Traits(window_only_in_mask=True),
     "xlstm": Traits(packs=False),
     "cpmant": Traits(bidirectional=True),
     "xlnet": Traits(bidirectional=True),
     "gpt2": Traits(transposed_weights=True),
 }
-# Layer types that need no more than a causal mask, or a window besides.
-PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
 
 def traits_of(model_type: str) -> Traits:
@@ -114,16 +121,6 @@ def mixers_of(layer: Any, traits: Traits) -> list[Any]:
         for name, child in layer.named_children()
         if name == traits.own_mask or any("Conv1d" in type(x).__name__ for x in child.modules())
     ]
-
-
-def packs(model: Any) -> bool:
-    """Whether every layer can take a packed batch. The self-check has the last word."""
-    traits, layers = traits_for(model), layers_of(model)
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or len(layers) * ["mlp"]
-    others = [kind for kind, x in zip(kinds, layers, strict=False) if not mixers_of(x, traits)]
-    # transformers' own test of whether the attention goes through `AttentionInterface`.
-    plain = decoder_of(model)._can_set_attn_implementation() and PLAIN_LAYERS.issuperset(others)
-    return traits.packs and bool(layers) and (plain or not others)
 
 
 class LogitRule(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.model.shape import ModelShape, linear_size
 from launcher.model.skeleton import is_experts, is_linear
-from launcher.model.traits import mixers_of, traits_for
+from launcher.model.traits import mixers_of
 from launcher.plan.job import Choices, Job
 from launcher.plan.weights import dequantized_bytes
 
@@ -40,7 +40,7 @@ def _widths(shape: ModelShape) -> list[LayerWidths]:
 
 
 def _widths_of(layer: Any, shape: ModelShape) -> LayerWidths:
-    mixers = mixers_of(layer, traits_for(shape.model))
+    mixers = mixers_of(layer, shape.traits)
     mixing = {inner for mixer in mixers for inner in mixer.modules()}
     found = (x for x in layer.modules() if "Attention" in type(x).__name__ and x not in mixing)
     attention = next(found, None)

@@ -2,9 +2,9 @@
 
 import re
 from math import ceil
+from typing import Any
 
 from launcher.errors import LaunchError
-from launcher.model.traits import mixers_of, packs, traits_for
 from launcher.plan.activations import activation_bytes
 from launcher.plan.job import Choices, Job, Path, Precision
 from launcher.plan.speed import launch_bound_tokens
@@ -27,32 +27,28 @@ def has_dropout(job: Job) -> bool:
     return any(rates) or (job.recipe.method != "full" and job.recipe.lora.dropout > 0)
 
 
-def has_mixers(job: Job) -> bool:
-    traits = traits_for(job.shape.model)
-    return any(mixers_of(layer, traits) for layer in job.shape.layer_modules)
-
-
 def rope_depends_on_length(job: Job) -> bool:
     """Whether one long sequence would change the rotary angles of those beside it."""
-    rope = job.shape.config.get("rope_parameters") or {}
-    switch = rope.get("original_max_position_embeddings") or job.shape.setting(
-        "original_max_position_embeddings", "max_position_embeddings"
-    )
-    return _rope_is_dynamic(job) and job.workload.longest > switch
+    usual = job.shape.setting("original_max_position_embeddings", "max_position_embeddings")
+    ropes = _dynamic_ropes(job)
+    switches = (rope.get("original_max_position_embeddings") or usual for rope in ropes)
+    return any(job.workload.longest > switch for switch in switches)
 
 
-def _rope_is_dynamic(job: Job) -> bool:
-    rope = job.shape.config.get("rope_parameters") or {}
-    return rope.get("rope_type") in ("longrope", "dynamic")
+def _dynamic_ropes(job: Job) -> list[dict[str, Any]]:
+    """A config has one set of rotary settings, or one for each layer type."""
+    stated = job.shape.config.get("rope_parameters") or {}
+    ropes = [rope for rope in (stated, *stated.values()) if isinstance(rope, dict)]
+    return [rope for rope in ropes if rope.get("rope_type") in ("longrope", "dynamic")]
 
 
 def expected_path(job: Job) -> Path:
     # Stage 3 gathers a module's weights when it is called. Fused blocks call no linear module,
     # and ranks would call a mixer different numbers of times.
     sharded = job.recipe.run.zero == 3
-    if not packs(job.shape.model) or (sharded and has_mixers(job)):
+    if not job.shape.packs(job.workload.longest) or (sharded and job.shape.has_mixers):
         return "general"
-    fusable = traits_for(job.shape.model).blocks and not sharded and not has_dropout(job)
+    fusable = job.shape.traits.blocks and not sharded and not has_dropout(job)
     return "fused" if fusable else "packed"
 
 
@@ -109,7 +105,7 @@ def graph_sizes(job: Job, choices: Choices, peak: int) -> tuple[int, ...]:
     fixed = (
         (job.device, choices.path, choices.precision) == ("gpu", "fused", "bf16")
         and job.hardware.fast_bf16
-        and not (shape.experts or has_mixers(job) or _rope_is_dynamic(job))
+        and not (shape.experts or shape.has_mixers or _dynamic_ropes(job))
         and not (choices.offload_activations or shape.config.get("attn_logit_softcapping"))
         and shape.query_width // shape.heads <= LARGEST_FLASH_HEAD
     )

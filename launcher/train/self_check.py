@@ -85,7 +85,7 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
             objective.follow(fast)
             hidden, results = _head_inputs(objective, batch), _layer_by_layer(objective, batch)
             if fast.path == "packed":
-                _check_window(objective, plan.job.workload.longest)
+                _check_window(objective, plan)
                 _check_isolation(objective, batch)
         except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -222,13 +222,10 @@ def _gradients(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
     return {kind: torch.cat(grads).float() for kind, grads in kinds.items()}
 
 
-def _check_window(objective: Objective, longest: int) -> None:
+def _check_window(objective: Objective, plan: Plan) -> None:
     """Short examples cannot show a window that the model applies only through its mask."""
-    kinds = getattr(objective.config, "layer_types", None)
-    slides = not kinds or "sliding_attention" in kinds
-    window = getattr(objective.config, "sliding_window", None) if slides else None
     calls = objective.current.windows
-    if window and window < longest and calls and not any(calls):
+    if 0 < plan.job.shape.window < plan.job.workload.longest and calls and not any(calls):
         raise DoesNotPack("its sliding window exists only as a mask")
 
 

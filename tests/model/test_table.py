@@ -6,7 +6,7 @@ from launcher.export.gguf.families import FAMILIES as GGUF_FAMILIES
 from launcher.model.shape import model_shape
 from launcher.plan.hardware import Hardware
 from launcher.plan.job import Job
-from launcher.plan.path import expected_path, has_mixers
+from launcher.plan.path import expected_path
 from launcher.recipe import Recipe
 from launcher.recipe.reference import TABLE
 from tests.families import FAMILIES, family_config
@@ -21,7 +21,7 @@ def row_of(family):
     recipe = Recipe(model=family, output="run", data={"path": "data"})
     job = Job(recipe, shape, CHATS, Hardware(1, 2**35, 2**36, 1, 16, fast_bf16=True), 1)
     in_gguf = shape.text_config.model_type in GGUF_FAMILIES
-    features = (shape.tower_parameters, has_mixers(job), shape.experts, in_gguf)
+    features = (shape.tower_parameters, shape.has_mixers, shape.experts, in_gguf)
     name = f"`{type(shape.model).__name__}`"
     return [family, name, expected_path(job), *("yes" if each else "" for each in features)]
 

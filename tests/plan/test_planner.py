@@ -125,4 +125,22 @@ def test_an_older_card_gets_fp16(shape):
 def test_length_dependent_rope_keeps_sequences_apart(shape):
     rope = {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 1024}
     scaled = model_shape(CONFIG | rope)
-    assert replan(job(scaled, work=replace(ALPACA, heaviest=inf))).choices.micro_batch_tokens == 1
+    assert replan(job(scaled)).choices.micro_batch_tokens == 1
+
+
+def test_length_dependent_rope_is_found_in_one_type_of_layer():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e6}
+    config = {"model_type": "gemma3_text", "max_position_embeddings": 1024}
+    scaled = model_shape(config | {"rope_parameters": {"full_attention": rope}})
+    assert replan(job(scaled)).choices.micro_batch_tokens == 1
+
+
+@pytest.mark.parametrize(("window", "path"), [(1024, "general"), (4096, "packed")])
+def test_a_window_that_is_only_a_mask_packs_only_shorter_examples(window, path):
+    config = {"model_type": "phimoe", "num_hidden_layers": 2, "sliding_window": window}
+    assert replan(job(model_shape(config))).choices.path == path
+
+
+def test_queries_scaled_by_their_index_in_the_batch_are_never_packed():
+    config = {"model_type": "llama4_text", "num_hidden_layers": 1, "attention_chunk_size": None}
+    assert replan(job(model_shape(config))).choices.path == "general"
