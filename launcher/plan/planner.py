@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, product
-from math import ceil, inf
+from math import ceil
 from typing import Any
 
 from launcher.data import Dataset
@@ -131,7 +131,7 @@ def _trimmed(plan: Plan, dataset: Dataset) -> Plan:
     """A short run may never fill a micro-batch. Lower the limits to the fullest that it has."""
     job, limits = plan.job, plan.choices.limits
     tokens = keys = 1
-    for step in first_steps(job.recipe, dataset, SHORT_RUN):
+    for step in first_steps(job.recipe, dataset, job.workload.steps):
         for group in chain(*split_step(step, limits, job.world_size, job.fewest_micro_batches)):
             tokens = max(tokens, computed_tokens(group, limits))
             keys = max(keys, sum(len(inputs_of(sequence)) for sequence in group))
@@ -207,8 +207,6 @@ def _micro_batch_sizes(job: Job) -> list[int]:
         return [1]
     work = job.workload
     most = work.tokens * work.spread / job.world_size / job.fewest_micro_batches
-    if job.world_size == job.fewest_micro_batches == 1 and work.heaviest < inf:
-        most = work.heaviest
     sizes = [work.longest]
     while sizes[-1] < most:
         sizes.append(ceil(sizes[-1] * 1.08))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from launcher.plan.split import Group, Limits, in_order, inputs_of, sequences_of
 from launcher.recipe import Recipe
 
 SAMPLED_STEPS = 24
-SCANNED_STEPS = 30_000
 
 
 @dataclass(frozen=True)
@@ -23,16 +21,17 @@ class Workload:
     tokens: float
     shared_tokens: float  # those that a prefix tree does not compute again
     spread: float  # the largest sampled step over the mean one
-    heaviest: float  # tokens in the largest step of all; infinite in a run too long to scan
 
 
-def first_steps(recipe: Recipe, dataset: Dataset, most: int) -> Iterator[Group]:
+def first_steps(recipe: Recipe, dataset: Dataset, count: int) -> Iterator[Group]:
+    """These may go past the run's last step."""
     steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
-    for step in range(1, min(steps.total, most) + 1):
+    for step in range(1, count + 1):
         yield sequences_of(dataset.train, steps.examples(step))
 
 
 def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
+    """The sample ignores the run's length, so a run that is made longer keeps its rounding."""
     steps = Steps(dataset.train, recipe.train, recipe.data.shuffle)
     sampled = []
     for step in first_steps(recipe, dataset, SAMPLED_STEPS):
@@ -43,8 +42,4 @@ def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
     sequences, tokens, shared = table.mean(axis=0).tolist()
     spread = max(table[:, 1].max() / tokens, (table[:, 1] - table[:, 2]).max() / (tokens - shared))
     longest = max(part.longest_sequence for part in (dataset.train, dataset.eval) if part)
-    heaviest = inf
-    if steps.total <= SCANNED_STEPS:
-        counts = np.asarray(dataset.train.token_counts)
-        heaviest = max(int(counts[steps.examples(n + 1)].sum()) for n in range(steps.total))
-    return Workload(steps.total, int(longest), sequences, tokens, shared, float(spread), heaviest)
+    return Workload(steps.total, int(longest), sequences, tokens, shared, float(spread))

@@ -1,7 +1,6 @@
 """Plans for LLaMA-7B at true size, from its dimensions alone."""
 
 from dataclasses import replace
-from math import inf
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,9 @@ from launcher.model.shape import model_shape
 from launcher.plan.hardware import Hardware
 from launcher.plan.job import Job
 from launcher.plan.planner import replan, why_8bit
-from launcher.plan.workload import Workload
+from launcher.plan.workload import Workload, measure_workload
 from launcher.recipe import load_recipe
+from tests.train.harness import changed, plain_recipe, prepare
 
 GIB = 2**30
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -24,9 +24,7 @@ CONFIG = {
     "num_attention_heads": 32,
     "vocab_size": 32000,
 }
-ALPACA = Workload(
-    6500, 1400, sequences=8, tokens=1600, shared_tokens=200, spread=1.6, heaviest=4000
-)
+ALPACA = Workload(6500, 1400, sequences=8, tokens=1600, shared_tokens=200, spread=1.6)
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +40,7 @@ def job(shape, name="llama7b_sft", *overrides, work=ALPACA, gpus=1, card=23.5, h
 
 
 def one_sequence(tokens):
-    return Workload(
-        10, tokens, sequences=1, tokens=tokens, shared_tokens=0, spread=1, heaviest=tokens
-    )
+    return Workload(10, tokens, sequences=1, tokens=tokens, shared_tokens=0, spread=1)
 
 
 def test_the_published_parameter_counts(shape):
@@ -144,3 +140,11 @@ def test_a_window_that_is_only_a_mask_packs_only_shorter_examples(window, path):
 def test_queries_scaled_by_their_index_in_the_batch_are_never_packed():
     config = {"model_type": "llama4_text", "num_hidden_layers": 1, "attention_chunk_size": None}
     assert replan(job(model_shape(config))).choices.path == "general"
+
+
+def test_a_longer_run_is_planned_from_the_same_sample(tmp_path):
+    """Other micro-batches would round otherwise, and training on would not equal one long run."""
+    recipe = plain_recipe(tmp_path, data={"shuffle": True})
+    dataset = prepare(recipe)[1]
+    two, three = (measure_workload(changed(recipe, train={"epochs": n}), dataset) for n in (2, 3))
+    assert replace(two, steps=three.steps) == three
