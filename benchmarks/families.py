@@ -22,6 +22,7 @@ from transformers.models.auto import modeling_auto
 from launcher.errors import LaunchError
 from launcher.model.shape import model_shape
 from launcher.model.skeleton import auto_class, meta_model
+from launcher.preflight.checks.config import why_untrainable
 from tests.families import ID, VOCAB_SIZE, family_tokenizer, stock_model
 from tests.model.helpers import assert_matches_stock, recipe_for
 from tests.train.harness import planned, train_here
@@ -30,7 +31,7 @@ from tests.train.harness import planned, train_here
 SIZES = {
     64: "hidden_size d_model n_embd n_embed embed_dim dim emb_dim embedding_size embedding_dim "
         "word_embed_proj_dim out_hidden_size lru_width attention_hidden_size projection_dim "
-        "output_dim hidden_dim text_hidden_size",
+        "output_dim hidden_dim text_hidden_size codebook_dim adapter_in_dim adapter_out_dim",
     96: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim "
         "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -41,16 +42,20 @@ SIZES = {
         "ssm_state_size mamba_chunk_size dim_head d_head attention_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts "
        "n_routed_experts moe_num_experts",
+    24: "index_topk indexer_budget floor_scale",  # fewer than an example's tokens
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads "
        "decoder_attention_heads encoder_attention_heads attention_heads linear_num_key_heads "
        "linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
        "decoder_layers encoder_layers",
-    2: "n_shared_experts num_experts_per_tok moe_topk moe_k top_k_experts",
+    2: "n_shared_experts num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num",
     1: "n_group topk_group n_groups first_k_dense_replace depth",
     0: "num_kv_shared_layers",
     VOCAB_SIZE: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
-NEEDED = ("head_dim", "num_experts", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
+NEEDED = ("head_dim", "num_experts", "num_experts_per_tok", "n_routed_experts", "n_shared_experts",
+          "n_group", "topk_group", "top_k_experts", "moe_intermediate_size")
+DEPTHS = ("num_hidden_layers", "depth", "num_layers", "encoder_layers")
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
@@ -59,11 +64,16 @@ SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
+    "bailing_hybrid": {"num_local_experts": 8, "num_experts": 8},
+    "cohere_compass": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [2, 3, 3]}}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "glm5_next": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 16},
 }
 # fmt: on
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
-LARGEST = 2e7  # parameters
+LARGEST = 1e8  # parameters
 
 
 def shrunk(settings: dict) -> dict:
@@ -78,17 +88,25 @@ def shrunk(settings: dict) -> dict:
         elif isinstance(value, list) and len(value) == layers:  # keep each kind of layer
             kinds = [each for at, each in enumerate(value) if each not in value[:at]]
             result[key] = (kinds * 4)[:4]
-        elif key in ("sliding_window", "attention_chunk_size") and value:
+        elif key in ("sliding_window", "sliding_window_size", "attention_chunk_size"):
             result[key] = 16  # shorter than the examples, so that it matters
         elif key == "initializer_range":
             result[key] = 0.1  # large enough for a wrong mask to show in the loss
-        elif "drop" in key and isinstance(value, float):
+        elif key == "max_position_embeddings" and value:
+            result[key] = max(value, 1024)  # RoBERTa's positions begin after the pad id
+        elif ("drop" in key or "jitter" in key) and isinstance(value, float):
             result[key] = 0.0
         elif key == "mrope_section":
             continue
         elif key not in ("qk_head_dim", "per_layer_config", "attention_layers"):
             result[key] = value
     return result
+
+
+def shallow(settings: dict) -> dict:
+    """Towers at their own widths, with one layer each."""
+    parts = {key: shallow(value) for key, value in settings.items() if isinstance(value, dict)}
+    return settings | parts | {key: 1 for key in DEPTHS if type(settings.get(key)) is int}
 
 
 def declared(config) -> dict:
@@ -111,9 +129,11 @@ def tiny_configs(model_type: str) -> Iterator[dict]:
             if "qk_rope_head_dim" in text and "head_dim" in text:
                 text["head_dim"] = text["qk_rope_head_dim"]
             if section:
-                rope = text.get("rope_parameters") or {"rope_type": "default", "rope_theta": 1e4}
+                rope = text.get("rope_parameters") or ROPE
                 text["rope_parameters"] = rope | {"mrope_section": section}
             yield settings
+            if text is not settings:
+                yield shallow(read(default)) | {"text_config": text}
 
 
 def write_tiny(model_type: str, folder: Path) -> None:
@@ -150,8 +170,10 @@ def is_causal(folder: Path) -> bool:
 
 def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
     try:
-        default = transformers.CONFIG_MAPPING[model_type]().to_dict()
-        model_shape(shrunk(default) | {"is_decoder": True})
+        default = transformers.CONFIG_MAPPING[model_type]()
+        if reason := why_untrainable({}, default, own_code=False):
+            return "refused", reason
+        model_shape(shrunk(default.to_dict()) | {"is_decoder": True})
     except Exception as error:  # noqa: BLE001
         if "decoder-only" in str(error):
             return "refused", str(error)

@@ -80,7 +80,10 @@ def name_in_wrapper(model: Any, name: str) -> str:
 
 
 def towers_of(model: Any) -> list[str]:
-    """The names of a wrapper's vision and audio parts, which text never passes through."""
+    """The names of a wrapper's vision and audio parts, which text never passes through.
+
+    A module without weights is no tower: it may be a cap on the logits.
+    """
     if model.config.get_text_config() is model.config:
         return []
     text = {decoder_of(model), model.get_output_embeddings(), model.get_input_embeddings()}
@@ -89,7 +92,7 @@ def towers_of(model: Any) -> list[str]:
         for name, child in parent.named_children():
             if not text.isdisjoint(child.modules()):
                 yield from () if child in text else search(child, f"{prefix}{name}.")
-            elif not _embeds_tokens(child):
+            elif any(True for _ in child.parameters()) and not _embeds_tokens(child):
                 yield prefix + name
 
     return list(search(model, ""))

@@ -64,6 +64,11 @@ BERT_DECODERS = (
 ROBERTA_DECODERS = (
     "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod"
 )
+# The self-check would send these to the general path, after the plan had named another.
+UNPACKABLE = (
+    "cohere2_vision doge dory ergo git inkling_text inkling2_text inkling2_loop_text "
+    "recurrent_gemma xlstm"
+)
 
 FAMILIES = {
     "llama": Traits(LLAMA, extra_vectors=()),
@@ -90,13 +95,11 @@ FAMILIES = {
     ),
     **dict.fromkeys(BERT_DECODERS.split(), Traits(packs=False)),
     **dict.fromkeys(ROBERTA_DECODERS.split(), Traits(packs=False, positions_follow_pad_id=True)),
-    **dict.fromkeys(("cohere2_vision", "doge", "dory", "ergo", "git"), Traits(packs=False)),
-    "recurrent_gemma": Traits(packs=False),
+    **dict.fromkeys(UNPACKABLE.split(), Traits(packs=False)),
     # It scales queries by their index in the batch, which shows only from token 8,192 on.
     "llama4_text": Traits(packs=False),
     "phimoe": Traits(window_only_in_mask=True),
     "qwen2_moe": Traits(window_only_in_mask=True),
-    "xlstm": Traits(packs=False),
     "cpmant": Traits(bidirectional=True),
     "xlnet": Traits(bidirectional=True),
     "gpt2": Traits(transposed_weights=True),
