@@ -39,14 +39,16 @@ SIZES = {
         "o_lora_rank",
     16: "head_dim v_head_dim kv_channels global_head_dim linear_key_head_dim index_head_dim "
         "linear_value_head_dim hidden_size_per_layer_input mamba_d_state state_size chunk_size "
-        "ssm_state_size mamba_chunk_size dim_head d_head attention_head_dim",
+        "ssm_state_size mamba_chunk_size dim_head d_head attention_head_dim linear_head_dim "
+        "swa_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts "
        "n_routed_experts moe_num_experts",
     24: "index_topk indexer_budget floor_scale",  # fewer than an example's tokens
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads "
        "decoder_attention_heads encoder_attention_heads attention_heads linear_num_key_heads "
        "linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
-       "decoder_layers encoder_layers",
+       "decoder_layers encoder_layers linear_num_heads swa_num_attention_heads "
+       "swa_num_key_value_heads",
     2: "n_shared_experts num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num",
     1: "n_group topk_group n_groups first_k_dense_replace depth",
     0: "num_kv_shared_layers",
