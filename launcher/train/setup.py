@@ -55,10 +55,15 @@ def start_engine(
     if checkpoint and plan.job.recipe.method == "full" and not holds_master_weights(checkpoint):
         weights = checkpoint
     objective = load_objective(weights, plan, ranks.device)
-    sample = dataset.train.sequences(0)[0]
+    sample, planned = dataset.train.sequences(0)[0], plan.choices
     if plan.choices.zero < 3:
         plan = settle_path(objective, plan, sample, ranks, note)
         plan = settle_memory(objective, plan, ranks, note)
+        if plan.choices.optimizer != planned.optimizer:
+            note(
+                "Training with 8-bit moments (adamw_8bit), since exact AdamW did not fit in the "
+                "trial. Set train.optimizer=adamw to rule that out."
+            )
         plan = capture_graphs(objective, plan, ranks.device, note)
         _release_free_memory()
         engine: Engine = (LeanEngine if plan.is_lean else ZeroEngine)(objective, plan, ranks)

@@ -9,6 +9,7 @@ import torch
 
 from launcher.train import trials
 from launcher.train.layers import attention
+from tests.train.harness import plain_recipe, train_here
 from tests.train.test_attention import RULES, assert_attention_is_exact
 from tests.train.test_paths import DEVICE, long_group, packed_loss, settled
 
@@ -109,3 +110,15 @@ def test_padding_to_a_graphs_size_changes_no_gradient(tmp_path, monkeypatch, fla
 def test_each_librarys_way_of_running_out_of_memory_is_known(message):
     assert trials.is_out_of_memory(RuntimeError(message))
     assert not trials.is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
+
+
+def test_a_trial_that_leaves_no_room_for_exact_adamw_says_so(tmp_path, monkeypatch, capsys):
+    def survives(objective, plan, device):
+        return plan.choices.optimizer == "adamw_8bit"
+
+    monkeypatch.setattr(trials, "needs_trial", lambda plan: True)
+    monkeypatch.setattr(trials, "_survives", survives)
+    monkeypatch.setattr(trials, "TIGHTER", 0.99)
+    plan = train_here(plain_recipe(tmp_path, method="full", train={"max_steps": 1}))
+    assert plan["optimizer"] == "adamw_8bit"
+    assert "Training with 8-bit moments" in capsys.readouterr().err
