@@ -12,13 +12,15 @@ from launcher.model.reading import Damaged, is_id
 
 LARGEST_PICKLE = 64 * 2**20
 DTYPES = [  # torch's name, its storage class, safetensors' name, bytes
-    *(
-        ("float64", "Double", "F64", 8),
-        ("float32", "Float", "F32", 4),
-        ("float16", "Half", "F16", 2),
-    ),
-    *(("bfloat16", "BFloat16", "BF16", 2), ("int64", "Long", "I64", 8), ("int32", "Int", "I32", 4)),
-    *(("int16", "Short", "I16", 2), ("int8", "Char", "I8", 1), ("uint8", "Byte", "U8", 1)),
+    ("float64", "Double", "F64", 8),
+    ("float32", "Float", "F32", 4),
+    ("float16", "Half", "F16", 2),
+    ("bfloat16", "BFloat16", "BF16", 2),
+    ("int64", "Long", "I64", 8),
+    ("int32", "Int", "I32", 4),
+    ("int16", "Short", "I16", 2),
+    ("int8", "Char", "I8", 1),
+    ("uint8", "Byte", "U8", 1),
     ("bool", "Bool", "BOOL", 1),
 ]
 BY_DTYPE = {f"torch.{dtype}": (name, size) for dtype, _, name, size in DTYPES}

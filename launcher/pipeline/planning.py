@@ -9,7 +9,8 @@ from launcher.files import read_object
 from launcher.model.shape import ModelShape, model_shape, shape_of_folder
 from launcher.plan.hardware import Hardware, stated_hardware
 from launcher.plan.job import Optimizer
-from launcher.plan.planner import Plan, checkpoint_bytes, make_plan
+from launcher.plan.memory import checkpoint_bytes
+from launcher.plan.planner import Plan, make_plan
 from launcher.preflight import Diagnosis
 from launcher.recipe import Recipe
 from launcher.run.checkpoints import saved_steps

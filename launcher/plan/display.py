@@ -17,7 +17,7 @@ def show_plan(plan: Plan) -> None:
     precision = choices.precision + (" with int8 frozen weights" if choices.int8 else "")
     recomputed = f"{choices.recomputed_layers} of {job.shape.layers} layers"
     lines = {
-        "Training": f"{job.recipe.method}, {job.trained:,} trained of {job.parameters:,} "
+        "Training": f"{job.recipe.method}, {job.trained:,} trained of {job.shape.parameters:,} "
         f"parameters, {job.workload.steps:,} step(s)",
         "Engine": f"{job.world_size} {job.device.upper()} rank(s), {precision}, {zero}",
         "Optimizer": _optimizer(plan),

@@ -1,6 +1,6 @@
 """What a plan is made from, and the choices that it makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -69,13 +69,10 @@ class Job:
         return deepspeed_settings(self.recipe)
 
     @cached_property
-    def parameters(self) -> int:
-        return self.shape.parameters
-
-    @cached_property
-    def largest_tensor(self) -> int:
-        return self.shape.largest_tensor
-
-    @cached_property
     def trained(self) -> int:
         return trained_parameters(self.recipe, self.shape)
+
+    def changed(self, section: str, **settings: Any) -> "Job":
+        """The job with other settings in one section of its recipe."""
+        update = {section: getattr(self.recipe, section).model_copy(update=settings)}
+        return replace(self, recipe=self.recipe.model_copy(update=update))

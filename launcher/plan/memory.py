@@ -90,7 +90,7 @@ def _training_bytes(job: Job, choices: Choices) -> dict[str, float]:
     weights = weight_bytes(job.recipe, job.shape, width, choices.int8)
     if job.recipe.method == "full":
         # Each gradient exists whole before it is summed, and the head's is made in the forward.
-        buffers = 2 * job.largest_tensor * width
+        buffers = 2 * job.shape.largest_tensor * width
         if choices.path == "fused":  # the gate and up weights as one matrix, and its gradient
             buffers += 4 * job.shape.hidden * job.shape.intermediate * width
     else:
@@ -125,7 +125,9 @@ def _zero_bytes(job: Job, choices: Choices) -> dict[str, float]:
     buckets = 2 if job.deepspeed["zero_optimization.overlap_comm"] else 1
     buffers = buckets * bucket * stored + min(trained, GROUP_SIZE) * 4
     if zero == 3:
-        live = min(job.parameters, job.deepspeed["zero_optimization.stage3_max_live_parameters"])
-        buffers += (live + job.largest_tensor) * choices.width
+        live = min(
+            job.shape.parameters, job.deepspeed["zero_optimization.stage3_max_live_parameters"]
+        )
+        buffers += (live + job.shape.largest_tensor) * choices.width
     optimizer = 12 * trained / ranks if zero else 8 * trained
     return {"gradients": gradients, "optimizer": optimizer, "ZeRO buffers": buffers}

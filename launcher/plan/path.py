@@ -62,7 +62,11 @@ def choose_precision(job: Job) -> Precision:
         return stated
     if job.device == "gpu":
         return "bf16" if job.hardware.fast_bf16 else "fp16"
-    return "bf16" if job.hardware.fast_bf16 and job.parameters > SMALLEST_FOR_CPU_BF16 else "fp32"
+    return (
+        "bf16"
+        if job.hardware.fast_bf16 and job.shape.parameters > SMALLEST_FOR_CPU_BF16
+        else "fp32"
+    )
 
 
 def _check_int8(job: Job) -> None:

@@ -32,8 +32,6 @@ from launcher.plan.workload import first_steps, measure_workload
 from launcher.recipe import Recipe
 from launcher.report.terminal import size
 
-__all__ = ["Plan", "checkpoint_bytes", "make_plan", "replan", "why_8bit"]
-
 # A gain in speed too small to spend memory on. A CPU's caches win as much back on smaller batches.
 NOT_WORTH_MEMORY = {"cpu": 0.04, "gpu": 0.01}
 SHORT_RUN = 64  # steps
@@ -89,7 +87,7 @@ class Plan:
             "device": job.device,
             "ranks": job.world_size,
             "method": job.recipe.method,
-            "parameters": job.parameters,
+            "parameters": job.shape.parameters,
             "trained_parameters": job.trained,
             "steps": job.workload.steps,
             **asdict(self.choices),
@@ -147,7 +145,7 @@ def replan(job: Job, path: Path | None = None, below: float | None = None) -> Pl
 
 
 def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
-    """Families of settings, each slower or less exact than all before it, without batch sizes."""
+    """Tiers of settings, each slower or less exact than all before it, without batch sizes."""
     run, layers, precision = job.recipe.run, job.shape.layers, choose_precision(job)
     path = path or expected_path(job)
     if run.recompute == "auto":
@@ -190,8 +188,8 @@ def why_8bit(plan: Plan) -> str:
 
 def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> Plan | None:
     sizes = _micro_batch_sizes(job)
-    for family in _settings(job, path):
-        plans = (Plan(job, _sized(job, choices, tokens)) for choices in family for tokens in sizes)
+    for tier in _settings(job, path):
+        plans = (Plan(job, _sized(job, choices, tokens)) for choices in tier for tokens in sizes)
         fitting = [plan for plan in plans if plan.fits() and (not below or plan.peak <= below)]
         if fitting:
             limit = (1 + NOT_WORTH_MEMORY[job.device]) * min(
@@ -224,8 +222,8 @@ def _shortfall(job: Job, path: Path | None, below: float | None) -> str:
     """What a job needs at the least, and what it has."""
     hardware = job.hardware
     budget = below or hardware.gpu_memory
-    families = _settings(job, path)
-    plans = [Plan(job, _sized(job, family[-1], job.workload.longest)) for family in families]
+    tiers = _settings(job, path)
+    plans = [Plan(job, _sized(job, tier[-1], job.workload.longest)) for tier in tiers]
     on_device = [plan for plan in plans if plan.peak <= budget or not (hardware.gpus or below)]
     if not on_device:
         where, key = ("GPU", "run.gpu_memory") if hardware.gpus else ("worker", "run.host_memory")
@@ -247,40 +245,34 @@ def _nearby(job: Job) -> Iterator[tuple[str, Job]]:
     """Jobs one change away from this one, each with the words that make the change."""
     recipe = job.recipe
 
-    def changed(**sections: Any) -> Job:
-        return replace(job, recipe=recipe.model_copy(update=sections))
-
-    def with_train(**settings: Any) -> Job:
-        return changed(train=recipe.train.model_copy(update=settings))
-
-    def with_run(**settings: Any) -> Job:
-        return changed(run=recipe.run.model_copy(update=settings))
+    def with_method(method: str) -> Job:
+        return replace(job, recipe=recipe.model_copy(update={"method": method}))
 
     if recipe.run.recompute != "auto":
-        yield "run.recompute=auto", with_run(recompute="auto")
+        yield "run.recompute=auto", job.changed("run", recompute="auto")
     if recipe.run.offload != "auto":
-        yield "run.offload=auto", with_run(offload="auto")
+        yield "run.offload=auto", job.changed("run", offload="auto")
     int8 = recipe.train.precision == "int8"
     can_shard = not (int8 or recipe.method == "qlora" or recipe.train.optimizer == "adamw_8bit")
     if job.world_size > 1 and recipe.run.zero < 3 and can_shard:
-        yield "run.zero=3", with_run(zero=3)
+        yield "run.zero=3", job.changed("run", zero=3)
     if recipe.run.zero == 3:
-        yield "run.zero=2", with_run(zero=2)
+        yield "run.zero=2", job.changed("run", zero=2)
     elif "adamw_8bit" not in _optimizers(job):
-        yield "train.optimizer=adamw_8bit", with_train(optimizer="adamw_8bit")
+        yield "train.optimizer=adamw_8bit", job.changed("train", optimizer="adamw_8bit")
     if choose_precision(job) == "fp32":
-        yield "train.precision=bf16", with_train(precision="bf16")
+        yield "train.precision=bf16", job.changed("train", precision="bf16")
     if recipe.method == "full":
         rank = recipe.lora.rank
-        yield f"method=lora (with train_sft.sh: --lora_rank {rank})", changed(method="lora")
+        yield f"method=lora (with train_sft.sh: --lora_rank {rank})", with_method("lora")
     can_quantize = recipe.run.zero < 3 and job.shape.quantization != "bnb4"
     if can_quantize and recipe.method == "lora" and not int8 and job.hardware.fast_bf16:
-        yield "train.precision=int8", with_train(precision="int8")
+        yield "train.precision=int8", job.changed("train", precision="int8")
     if can_quantize and int8:
-        train = with_train(precision="auto").recipe.train
-        yield "method=qlora train.precision=auto", changed(method="qlora", train=train)
+        in_4_bits = with_method("qlora").changed("train", precision="auto")
+        yield "method=qlora train.precision=auto", in_4_bits
     elif can_quantize and recipe.method != "qlora":
-        yield "method=qlora", changed(method="qlora")
+        yield "method=qlora", with_method("qlora")
     for length in (2**power for power in range(20, 7, -1) if 2**power < job.workload.longest):
         shorter = replace(job, workload=replace(job.workload, longest=length))
         if _fastest(shorter):

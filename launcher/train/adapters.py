@@ -103,7 +103,8 @@ class AdapterBank:
             for name, module in model.named_modules()
             if name.endswith(("lora_A.default", "lora_B.default"))
         }
-        self.shapes = [module.weight.shape for module in self.homes.values()]
+        self.shapes = {name: module.weight.shape for name, module in self.homes.items()}
+        self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
 
     def take(self) -> nn.Parameter:
         matrices = [module.weight.detach().float().flatten() for module in self.homes.values()]
@@ -112,9 +113,8 @@ class AdapterBank:
         return nn.Parameter(torch.cat(matrices))
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
-        parts = flat.split([shape.numel() for shape in self.shapes])
-        named = zip(self.homes, parts, self.shapes, strict=True)
-        return {name: part.view(shape) for name, part, shape in named}
+        named = zip(self.sizes, flat.split(list(self.sizes.values())), strict=True)
+        return {name: part.view(self.shapes[name]) for name, part in named}
 
     def lend(self, flat: Tensor) -> None:
         for module, matrix in zip(self.homes.values(), self.split(flat).values(), strict=True):

@@ -68,16 +68,15 @@ class Watch:
         return origins + (", ..." if len(numbers) > ROWS_SHOWN else "")
 
     def _failure(self, cause: str) -> LaunchError:
-        recipe = self.stepper.recipe
-        usual = recipe.train.model_copy(update={"learning_rate": "auto"})
-        usual_rate = recipe.model_copy(update={"train": usual}).learning_rate
-        change = f"train.learning_rate={min(usual_rate, recipe.learning_rate / 4):.2g}"
-        if self.stepper.plan.choices.precision == "fp16":
+        job, is_fp16 = self.stepper.plan.job, self.stepper.plan.choices.precision == "fp16"
+        usual_rate = job.changed("train", learning_rate="auto").recipe.learning_rate
+        change = f"train.learning_rate={min(usual_rate, job.recipe.learning_rate / 4):.2g}"
+        if is_fp16:
             change += " train.precision=fp32"
         advice = f"To start again, add `--overwrite {change}` to the same command."
         if not self.last_healthy:
             advice = "No weight had changed yet, so check the base model's weights and these rows."
-            if self.stepper.plan.choices.precision == "fp16":
+            if is_fp16:
                 advice += " If fp16 overflows, add `--overwrite train.precision=fp32`."
         elif kept := saved_steps(self.run):
             advice += (

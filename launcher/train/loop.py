@@ -86,8 +86,7 @@ def _as_started(plan: Plan, checkpoint: Path, note: Note) -> Plan:
     was_fp32 = job.device == "cpu" and Provenance.read(checkpoint).precision == "fp32"
     if was_fp32 and job.recipe.train.precision == "auto" and plan.choices.precision != "fp32":
         note("Training in fp32, as when the run started.")
-        settings = job.recipe.train.model_copy(update={"precision": "fp32"})
-        return replan(replace(job, recipe=job.recipe.model_copy(update={"train": settings})))
+        return replan(job.changed("train", precision="fp32"))
     if job.recipe.train.optimizer == "auto" and plan.choices.optimizer != optimizer:
         return replan(job)
     return Plan(job, plan.choices)

@@ -16,7 +16,7 @@ from launcher.model.conversion import Conversion
 from launcher.model.loader import open_folder
 from launcher.model.provenance import FILE_NAME, Provenance
 from launcher.model.published import without_quantization
-from launcher.model.weights import LazyTensor
+from launcher.model.weights import DTYPES, LazyTensor
 from launcher.model.writer import write_file, write_shards
 from launcher.plan.planner import Plan
 from launcher.run.folder import RunFolder
@@ -91,24 +91,20 @@ class Result:
             "inference_mode": True,
             "target_modules": sorted(config["target_modules"] or ()),
         }
-        if config[
-            "target_parameters"
-        ]:  # PEFT would refuse to load it, and inference has no dropout
-            config["lora_dropout"] = 0.0
+        if config["target_parameters"]:
+            config["lora_dropout"] = 0.0  # or PEFT would refuse to load it
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
 
 
 def _settings_files(run: RunFolder, plan: Plan) -> dict[str, bytes]:
-    base = run.base
-    method, precision = plan.job.recipe.method, plan.choices.precision
+    base, recipe, precision = run.base, plan.job.recipe, plan.choices.precision
     contents = read_companions(base)
     contents |= {path.name: path.read_bytes() for path in base.glob("generation_config.json")}
-    prompting = asdict(trained_prompting(plan.job.recipe, open_data(run.data)))
-    recipe = plan.job.recipe
-    trained = Provenance(method, precision, recipe.model, prompting, rounds_experts(recipe))
+    prompting = asdict(trained_prompting(recipe, open_data(run.data)))
+    trained = Provenance(recipe.method, precision, recipe.model, prompting, rounds_experts(recipe))
     contents[FILE_NAME] = trained.to_bytes()
-    if method == "full":
+    if recipe.method == "full":
         config = without_quantization(json.loads((base / "config.json").read_bytes()))
-        dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]
+        dtype = str(DTYPES[precision]).removeprefix("torch.")
         contents["config.json"] = json_bytes(config | {"dtype": dtype, "torch_dtype": dtype})
     return contents

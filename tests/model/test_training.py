@@ -1,9 +1,6 @@
 """Wrappers, hybrids and mixtures train as a plain loop does, and come back as they were brought."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from launcher.train.loading import load_objective
 from tests.families import family_model, stock_model
 from tests.model.helpers import assert_matches_stock, metrics_of, recipe_for, through_nf4
-from tests.tiny import free_port, tiny_model
-from tests.train.harness import planned, prepare, train_here
+from tests.tiny import tiny_model
+from tests.train.harness import planned, train_here, train_on_two_ranks
 
 ALL_THREE = "qwen3_5_moe"  # a wrapper around a hybrid mixture
 FULL = {"method": "full", "train": {"learning_rate": 2e-5}}
@@ -46,19 +43,7 @@ def test_two_ranks(tmp_path):
     model = family_model(tmp_path / "model", ALL_THREE)
     names = ["lora", "full", "stage 3, lora"]
     recipes = [recipe_for(model, tmp_path / name, **SETTINGS[name]) for name in names]
-    for recipe in recipes:
-        prepare(recipe)
-    (tmp_path / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
-    files = [tmp_path / "store", tmp_path / "recipes"]
-    command = [sys.executable, "-m", "tests.train.harness", *files]
-    shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    workers = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    train_on_two_ranks(recipes, tmp_path)
     for recipe in recipes:
         assert_matches_stock(recipe, base_of(recipe))
 
@@ -85,7 +70,7 @@ def test_towers_are_never_loaded(tmp_path):
     run, plan = planned(recipe_for(family_model(tmp_path / "model", "gemma4"), tmp_path))
     objective = load_objective(run.base, plan, torch.device("cpu"))
     held = sum(weight.numel() for weight in objective.parameters() if not weight.requires_grad)
-    assert held == plan.job.parameters < stock_model(run.base).num_parameters()
+    assert held == plan.job.shape.parameters < stock_model(run.base).num_parameters()
 
 
 def test_dropout_reaches_the_experts_adapters_and_peft_still_loads_them(tmp_path):

@@ -138,4 +138,4 @@ def test_a_plan_for_remote_code_needs_no_weights():
     with pytest.raises(LaunchError, match="trust_remote_code"):
         dry_run(Request.load(Path("recipe.yaml")))
     plan = dry_run(Request.load(Path("recipe.yaml"), ["trust_remote_code=true"])).plan
-    assert plan.job.parameters == known.job.parameters
+    assert plan.job.shape.parameters == known.job.shape.parameters

@@ -59,7 +59,7 @@ def save_optimizer(engine: Engine, checkpoint: Path | None, skipped_in_a_row: in
             "updates": engine.updates,
             "skipped_in_a_row": skipped_in_a_row,
             "loss_scaler": {name: getattr(scaler, name) for name in SCALER_FIELDS if scaler},
-            "adapter_sizes": _adapter_sizes(engine),
+            "adapter_sizes": engine.objective.bank.sizes,  # 8-bit blocks run across adapters
         }
         (checkpoint / COUNTERS).write_bytes(json_bytes(counters))
 
@@ -100,19 +100,11 @@ def _file_name(parameter_name: str) -> str:
     return parameter_name.replace(".default", "")
 
 
-def _adapter_sizes(engine: Engine) -> dict[str, int]:
-    """The order of the adapters in their flat parameter, across which 8-bit blocks run."""
-    if engine.objective.adapters is None:
-        return {}
-    flat = torch.empty(whole_shape(engine.objective.adapters), device="meta")
-    return {name: part.numel() for name, part in engine.objective.bank.split(flat).items()}
-
-
 class _Reader:
     """Gives each kind of state in the form that the engine asks for, converting if it must."""
 
     def __init__(self, engine: Engine, checkpoint: Path) -> None:
-        self.engine, self.checkpoint = engine, checkpoint
+        self.engine, self.checkpoint, self.bank = engine, checkpoint, engine.objective.bank
         self.names = {parameter: name for name, parameter in engine.trained.items()}
         self.in_model = _tensors_in_folder(checkpoint)
         model, state = engine.plan.job.shape.model, _tensors_in_folder(checkpoint / "state")
@@ -127,7 +119,7 @@ class _Reader:
         if kind in MOMENTS:
             return self._moment(parameter, kind)
         if kind in MOMENTS_8BIT:
-            same_order = list(self.stored_sizes) == list(_adapter_sizes(self.engine))
+            same_order = list(self.stored_sizes) == list(self.bank.sizes)
             if f"{kind}/{name}" in self.in_state and same_order:
                 return self._stored(kind, name)
             first, second = (compact.in_blocks(self._moment(parameter, each)) for each in MOMENTS)
@@ -154,13 +146,11 @@ class _Reader:
     def _whole(self, parameter: nn.Parameter, kind: str) -> Tensor:
         if parameter is not self.engine.objective.adapters:
             return self._stored(kind, self.names[parameter])
-        return self._as_bank({own: self._stored(kind, own) for own in _adapter_sizes(self.engine)})
+        return self._as_bank({own: self._stored(kind, own) for own in self.bank.sizes})
 
     def _as_bank(self, adapters: dict[str, Tensor]) -> Tensor:
-        flat = torch.zeros(sum(_adapter_sizes(self.engine).values()))
-        for name, part in self.engine.objective.bank.split(flat).items():
-            part.copy_(adapters[name].view(part.shape))
-        return flat
+        """The adapters as one flat parameter, in this run's order."""
+        return torch.cat([adapters[name].float().flatten() for name in self.bank.sizes])
 
     def _in_other_dtype(self, parameter: nn.Parameter) -> TensorInfo | None:
         """The stored weights, if the run now has another precision and loading rounded them."""

@@ -4,14 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-Value = TypeVar("Value")
 # The others wait while rank 0 writes or verifies a checkpoint, which can be 100 GB.
 TIMEOUT = timedelta(hours=2)
 
@@ -47,7 +45,7 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
 
-    def from_leader(self, value: Value) -> Value:
+    def from_leader[Value](self, value: Value) -> Value:
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]

@@ -14,9 +14,9 @@ from launcher.train.engine.config import deepspeed_config
 
 @contextmanager
 def sharded_loading(plan: Plan) -> Iterator[None]:
-    """Under ZeRO-3, `from_pretrained` in this block loads only this rank's part of each weight."""
+    """In this block `from_pretrained` loads only this rank's part of each weight."""
     # transformers keeps a weak reference to this object, and shards for as long as it lives.
-    config = HfDeepSpeedConfig(deepspeed_config(plan)) if plan.choices.zero == 3 else None
+    config = HfDeepSpeedConfig(deepspeed_config(plan))
     try:
         yield
     finally:

@@ -48,13 +48,15 @@ def grouped_experts(
     matrix_in, matrix_out = getattr(experts, name_in), getattr(experts, name_out)
     count = sum(matrix_in.counts) if isinstance(matrix_in, PackedExperts) else len(matrix_in)
     routing = Routing(top_k_index, count, x.dtype)
+    spread = partial(_Adjoints.apply, routing.spread, routing.collect)
+    collect = partial(_Adjoints.apply, routing.collect, routing.spread)
     weights = top_k_weights.flatten().index_select(0, routing.order).to(x.dtype).unsqueeze(1)
     activation = experts._apply_gate if experts.has_gate else experts.act_fn  # the interface's
 
     inner = _Grouped.apply(routing, experts.is_transposed, x, matrix_in, True)
     if adapter := _adapter(experts, name_in, x.dtype):
         down, up, dropout = adapter
-        low = routing.own_columns(_Spread.apply(routing, _Linear.apply(None, dropout(x), down)))
+        low = routing.own_columns(spread(_Linear.apply(None, dropout(x), down)))
         inner = _Linear.apply(inner, low, up)
     if experts.has_bias:
         inner = _Linear.apply(inner, routing.one_hot, getattr(experts, f"{name_in}_bias").t())
@@ -62,7 +64,9 @@ def grouped_experts(
     # What follows is linear, so the router's weights go on here, where the rows are narrowest.
     has_norm = getattr(experts, "has_post_expert_norm", False)
     scales = torch.ones_like(weights) if has_norm else weights
-    active = _recomputed(partial(_activated, activation), inner, scales)
+    active = checkpoint(
+        _activated, activation, inner, scales, use_reentrant=False, preserve_rng_state=False
+    )
     rows = _Grouped.apply(routing, experts.is_transposed, active, matrix_out, False)
     additions = []
     if adapter := _adapter(experts, name_out, x.dtype):
@@ -74,19 +78,15 @@ def grouped_experts(
         for low, up in additions:
             rows = _Linear.apply(rows, low, up)
         normed = experts._apply_post_expert_norm(rows, routing.experts)
-        return _Collect.apply(routing, normed * weights).to(x.dtype)
-    output = _Collect.apply(routing, rows)
+        return collect(normed * weights).to(x.dtype)
+    output = collect(rows)
     for low, up in additions:
-        output = _Linear.apply(output, _Collect.apply(routing, low), up)
+        output = _Linear.apply(output, collect(low), up)
     return output
 
 
 def _activated(activation: Callable[[Tensor], Tensor], inner: Tensor, scales: Tensor) -> Tensor:
     return activation(inner) * scales
-
-
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def _adapter(experts: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any] | None:
@@ -133,26 +133,17 @@ class Routing:
         return F.embedding_bag(self.rows_of_tokens, rows.detach(), mode="sum")
 
 
-class _Spread(torch.autograd.Function):
+class _Adjoints(torch.autograd.Function):
+    """A linear map and its transpose, as `spread` and `collect` are for each other."""
+
     @staticmethod
-    def forward(ctx: Any, routing: Routing, tokens: Tensor) -> Tensor:
-        ctx.routing = routing
-        return routing.spread(tokens)
+    def forward(ctx: Any, forward: Callable, backward: Callable, x: Tensor) -> Tensor:
+        ctx.transpose = backward
+        return forward(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, ctx.routing.collect(grad)
-
-
-class _Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, routing: Routing, rows: Tensor) -> Tensor:
-        ctx.routing = routing
-        return routing.collect(rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, ctx.routing.spread(grad)
+        return None, None, ctx.transpose(grad)
 
 
 class _Linear(torch.autograd.Function):
