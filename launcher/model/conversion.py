@@ -54,7 +54,7 @@ class Conversion:
             self._fused.append((converter, names, list(made)))
 
     def stored_with(self, changed: Tensors) -> dict[str, LazyTensor] | None:
-        """The folder's tensors with `changed` parameters put in. None if there is no way back."""
+        """The folder's tensors with `changed` parameters put in. None if that has no inverse."""
         tensors = dict(self._stored)
         tensors |= {name: changed[key] for key, name in self._renamed.items() if key in changed}
         for converter, names, made in self._fused:

@@ -152,7 +152,7 @@ class ModelShape:
 
     @cached_property
     def expert_matrices(self) -> list[str]:
-        """The names of the stacks' parameters: for each, the way in and then the way out."""
+        """The names of the stacks' parameters: for each, the up and then the down projection."""
         stacks = self.expert_stacks.items()
         return [f"{name}.{leaf}" for name, m in stacks for leaf in skeleton.expert_matrices(m)]
 

@@ -47,7 +47,7 @@ def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
 def decoder_of(model: Any) -> Any:
     """The module that turns token ids into the hidden states that the head reads."""
     decoder = model.get_decoder()
-    if decoder is model.get_output_embeddings():  # BERT's heirs call their head "decoder"
+    if decoder is model.get_output_embeddings():  # BERT and its variants call their head "decoder"
         return model.base_model
     return getattr(decoder, "base_model", decoder)  # some wrappers hold a whole causal LM
 
@@ -120,7 +120,7 @@ def is_experts(module: Any) -> bool:
 
 
 def expert_matrices(experts: Any) -> tuple[str, str]:
-    """The names of the stack's two parameters: the way in, and the way out."""
+    """The names of the stack's two parameters: the up projection, and the down projection."""
     return ("gate_up_proj" if experts.has_gate else "up_proj"), "down_proj"
 
 

@@ -29,7 +29,7 @@ class LayerWidths:
     mlp: int  # inside the dense MLPs
     norms: int  # the inputs of the layer's own norms
     convolved: int
-    states: int  # of a recurrence, for each channel; 1 where they are per head
+    states: int  # a recurrence's state size for each channel; 1 where it is per head
     has_experts: bool
     linears: int  # how many
 

@@ -5,21 +5,21 @@ from functools import cached_property
 from typing import Any, Literal
 
 from launcher.model.shape import ModelShape
+from launcher.plan.batching import Limits
 from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.hardware import Hardware
-from launcher.plan.split import Limits
 from launcher.plan.weights import trained_parameters
 from launcher.plan.workload import Workload
 from launcher.recipe import Recipe
 
-Path = Literal["fused", "packed", "general"]
+ComputePath = Literal["fused", "packed", "general"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Optimizer = Literal["adamw", "adamw_8bit"]
 
 
 @dataclass(frozen=True)
 class Choices:
-    path: Path
+    path: ComputePath
     precision: Precision
     zero: int
     offload: bool

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.plan.activations import activation_bytes
-from launcher.plan.job import Choices, Job, Path, Precision
+from launcher.plan.job import Choices, ComputePath, Job, Precision
 from launcher.plan.speed import launch_bound_tokens
 
 # The rates of a classifier's head do not count: a language model has none.
@@ -15,8 +15,8 @@ WORTH_SHARING = {"cpu": 0.0, "gpu": 0.08}  # a GPU gathers shared keys, which co
 LOGITS_AT_ONCE = {"cpu": 2**24, "gpu": 2**27}
 # Below this many parameters a CPU gains nothing from bf16, so fp32's accuracy is kept.
 SMALLEST_FOR_CPU_BF16 = 2e7
-# Parameters times tokens. On a CPU, compiling takes a minute or two and saves a tenth of a step,
-# which pays soon only where a step takes this much: about half a minute.
+# Parameters times tokens in a step: about half a minute on a CPU. There, compiling takes a minute
+# or two and saves a tenth of each step, so it does not pay for smaller steps.
 SMALLEST_COMPILED_STEP = 2e12
 GRAPH_COUNT = 16
 LARGEST_FLASH_HEAD = 256
@@ -42,7 +42,7 @@ def _dynamic_ropes(job: Job) -> list[dict[str, Any]]:
     return [rope for rope in ropes if rope.get("rope_type") in ("longrope", "dynamic")]
 
 
-def expected_path(job: Job) -> Path:
+def expected_path(job: Job) -> ComputePath:
     # Stage 3 gathers a module's weights when it is called. Fused blocks call no linear module,
     # and ranks would call a mixer different numbers of times.
     sharded = job.recipe.run.zero == 3
@@ -86,7 +86,7 @@ def _check_int8(job: Job) -> None:
         )
 
 
-def shares_prefixes(job: Job, path: Path) -> bool:
+def shares_prefixes(job: Job, path: ComputePath) -> bool:
     if path == "general" or has_dropout(job) or rope_depends_on_length(job):
         return False
     return job.workload.shared_tokens >= WORTH_SHARING[job.device] * job.workload.tokens

@@ -9,9 +9,10 @@ from typing import Any
 from launcher.data import Dataset
 from launcher.errors import LaunchError
 from launcher.model.shape import ModelShape
+from launcher.plan.batching import computed_tokens, divide_step, inputs_of
 from launcher.plan.deepspeed_file import deepspeed_settings
 from launcher.plan.hardware import Hardware
-from launcher.plan.job import Choices, Job, Optimizer, Path
+from launcher.plan.job import Choices, ComputePath, Job, Optimizer
 from launcher.plan.memory import (
     checkpoint_bytes,
     device_memory,
@@ -27,7 +28,6 @@ from launcher.plan.path import (
     shares_prefixes,
 )
 from launcher.plan.speed import micro_batch_count, step_time
-from launcher.plan.split import computed_tokens, inputs_of, split_step
 from launcher.plan.workload import first_steps, measure_workload
 from launcher.recipe import Recipe
 from launcher.report.terminal import size
@@ -130,21 +130,21 @@ def _trimmed(plan: Plan, dataset: Dataset) -> Plan:
     job, limits = plan.job, plan.choices.limits
     tokens = keys = 1
     for step in first_steps(job.recipe, dataset, job.workload.steps):
-        for group in chain(*split_step(step, limits, job.world_size, job.fewest_micro_batches)):
+        for group in chain(*divide_step(step, limits, job.world_size, job.fewest_micro_batches)):
             tokens = max(tokens, computed_tokens(group, limits))
             keys = max(keys, sum(len(inputs_of(sequence)) for sequence in group))
     tokens, keys = min(tokens, limits.tokens), min(keys, limits.keys)
     return Plan(job, replace(plan.choices, micro_batch_tokens=tokens, micro_batch_keys=keys))
 
 
-def replan(job: Job, path: Path | None = None, below: float | None = None) -> Plan:
+def replan(job: Job, path: ComputePath | None = None, below: float | None = None) -> Plan:
     """The fastest plan that fits, on a given path or with a peak `below` so many bytes."""
     if plan := _fastest(job, path, below):
         return plan
     raise LaunchError(_refusal(job, path, below))
 
 
-def _settings(job: Job, path: Path | None) -> Iterator[list[Choices]]:
+def _settings(job: Job, path: ComputePath | None) -> Iterator[list[Choices]]:
     """Tiers of settings, each slower or less exact than all before it, without batch sizes."""
     run, layers, precision = job.recipe.run, job.shape.layers, choose_precision(job)
     path = path or expected_path(job)
@@ -186,7 +186,7 @@ def why_8bit(plan: Plan) -> str:
     return f"since exact AdamW needs {_shortfall(replace(job, kept_optimizer='adamw'), None, None)}"
 
 
-def _fastest(job: Job, path: Path | None = None, below: float | None = None) -> Plan | None:
+def _fastest(job: Job, path: ComputePath | None = None, below: float | None = None) -> Plan | None:
     sizes = _micro_batch_sizes(job)
     for tier in _settings(job, path):
         plans = (Plan(job, _sized(job, choices, tokens)) for choices in tier for tokens in sizes)
@@ -218,7 +218,7 @@ def _sized(job: Job, choices: Choices, tokens: int) -> Choices:
     return replace(choices, micro_batch_tokens=tokens, micro_batch_keys=keys)
 
 
-def _shortfall(job: Job, path: Path | None, below: float | None) -> str:
+def _shortfall(job: Job, path: ComputePath | None, below: float | None) -> str:
     """What a job needs at the least, and what it has."""
     hardware = job.hardware
     budget = below or hardware.gpu_memory
@@ -234,7 +234,7 @@ def _shortfall(job: Job, path: Path | None, below: float | None) -> str:
     return f"{cause}, and has {size(hardware.host_memory or 0)} (run.host_memory)"
 
 
-def _refusal(job: Job, path: Path | None, below: float | None) -> str:
+def _refusal(job: Job, path: ComputePath | None, below: float | None) -> str:
     cause = _shortfall(job, path, below)
     ways = [f"\n  {change}" for change, other in _nearby(job) if _fastest(other, path, below)]
     advice = "These fit:" + "".join(ways) if ways else "Use a smaller model or a larger machine."

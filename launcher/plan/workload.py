@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.data import Dataset
 from launcher.data.steps import Steps
-from launcher.plan.split import Group, Limits, in_order, inputs_of, sequences_of, shared_lengths
+from launcher.plan.batching import Group, Limits, in_order, inputs_of, sequences_of, shared_lengths
 from launcher.recipe import Recipe
 
 SAMPLED_STEPS = 24

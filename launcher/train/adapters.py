@@ -27,8 +27,8 @@ from launcher.run.folder import RunFolder
 PLACEMENT = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
 
-def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int]) -> Any:
-    """Wrap `model`. `rows` are the token ids to train in both the embedding and the head."""
+def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, token_ids: list[int]) -> Any:
+    """Wrap `model`. The vectors of `token_ids` are trained in the embedding and the head."""
     settings, placement = recipe.lora, _placement(shape, recipe)
     names = {module: name for name, module in model.named_modules()}
     ends = [model.get_input_embeddings()]
@@ -41,7 +41,7 @@ def add_adapters(model: Any, shape: ModelShape, recipe: Recipe, rows: list[int])
         # PEFT refuses dropout for adapters on experts, so it is set below.
         lora_dropout=0.0,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in names),
-        trainable_token_indices={names[end]: rows for end in ends} if rows else None,
+        trainable_token_indices={names[end]: token_ids for end in ends} if token_ids else None,
         **placement,
     )
     try:
@@ -112,10 +112,10 @@ class AdapterBank:
             del module.weight
         return nn.Parameter(torch.cat(matrices))
 
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
         named = zip(self.sizes, flat.split(list(self.sizes.values())), strict=True)
         return {name: part.view(self.shapes[name]) for name, part in named}
 
     def lend(self, flat: Tensor) -> None:
-        for module, matrix in zip(self.homes.values(), self.split(flat).values(), strict=True):
+        for module, matrix in zip(self.homes.values(), self.views(flat).values(), strict=True):
             vars(module)["weight"] = matrix

@@ -5,8 +5,8 @@ from math import ceil, inf
 import torch
 
 from launcher.data import Examples
+from launcher.plan.batching import divide_step, sequences_of
 from launcher.plan.planner import Plan
-from launcher.plan.split import sequences_of, split_step
 from launcher.report.metrics import Reporter, read_evaluations
 from launcher.run.ownership import read_manifest
 from launcher.train.engine.base import Engine
@@ -30,14 +30,14 @@ def evaluate(engine: Engine, plan: Plan, ranks: Ranks, examples: Examples) -> fl
     for first in range(0, len(examples), at_once):
         sequences = sequences_of(examples, range(first, min(first + at_once, len(examples))))
         targets += targets_in(sequences)
-        for group in split_step(sequences, limits, ranks.count)[ranks.rank]:
+        for group in divide_step(sequences, limits, ranks.count)[ranks.rank]:
             total += engine.deepspeed(micro_batch(group, limits, ranks.device))
     engine.deepspeed.train()
     return ranks.sum([total])[0] / targets
 
 
 class Evaluator:
-    """All of its memory is in the run folder, so a resumed run decides as an unbroken one does."""
+    """It reads its history from the run folder, so a resumed run decides as an unbroken one."""
 
     def __init__(
         self,

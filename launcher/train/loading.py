@@ -39,10 +39,10 @@ def load_objective(base: Path, plan: Plan, device: torch.device) -> Objective:
         )
     if recipe.method != "full":
         torch.manual_seed(recipe.train.seed)
-        rows = rows_to_train(base)
+        token_ids = rows_to_train(base)
         tables = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
-        with gathered(dict.fromkeys(tables) if rows else []):  # PEFT copies the rows to train
-            model = add_adapters(model, shape, recipe, rows)
+        with gathered(dict.fromkeys(tables) if token_ids else []):  # PEFT copies their vectors
+            model = add_adapters(model, shape, recipe, token_ids)
     use_grouped_experts(model)
     return Objective(model, dtype, plan.choices).to(device).train()
 

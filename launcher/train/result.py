@@ -28,7 +28,7 @@ from launcher.train.objective import Objective
 Master = Callable[[nn.Parameter], Tensor]  # a trained parameter, whole and in fp32
 
 
-class Result:
+class ResultWriter:
     """Fills `final/`, `best/` or a checkpoint. The tokenizer and settings come from memory."""
 
     def __init__(self, run: RunFolder, plan: Plan, objective: Objective, master: Master) -> None:
@@ -82,7 +82,7 @@ class Result:
         named = objective.model.named_parameters(remove_duplicate=False)
         tensors = {name: masters[p] for name, p in named if p in masters}
         if objective.adapters is not None:
-            tensors |= objective.bank.split(masters[objective.adapters])
+            tensors |= objective.bank.views(masters[objective.adapters])
         tensors = get_peft_model_state_dict(objective.model, tensors, save_embedding_layers=False)
         write_file(folder / "adapter_model.safetensors", tensors)
         config = objective.model.peft_config["default"].to_dict()

@@ -15,7 +15,7 @@ from launcher.run.folder import RunFolder
 from launcher.train.engine.base import Engine
 from launcher.train.engine.checkpoint import save_optimizer
 from launcher.train.engine.ranks import Ranks
-from launcher.train.result import Result
+from launcher.train.result import ResultWriter
 
 SHORTEST_INTERVAL = 600  # seconds
 INTERVAL_PER_SAVE = 60  # so that saving takes less than 2% of the time
@@ -28,7 +28,7 @@ class Saver:
     def __init__(self, run: RunFolder, plan: Plan, engine: Engine, ranks: Ranks, done: int) -> None:
         self.run, self.engine, self.ranks = run, engine, ranks
         self.recipe = plan.job.recipe
-        self.result = Result(run, plan, engine.objective, engine.master)
+        self.result = ResultWriter(run, plan, engine.objective, engine.master)
         self.saved_step, self.saved_at = done, monotonic()
         self.seconds = plan.checkpoint_bytes / ASSUMED_BYTES_PER_SECOND
         self.has_surplus = done > 0

@@ -13,10 +13,10 @@ from torch import Tensor
 from launcher.data import Sequence
 from launcher.errors import LaunchError
 from launcher.model.skeleton import decoder_of, layers_of
-from launcher.plan.job import Path
+from launcher.plan.batching import Group, in_order
+from launcher.plan.job import ComputePath
 from launcher.plan.path import compiles
 from launcher.plan.planner import Plan, replan
-from launcher.plan.split import Group, in_order
 from launcher.train.engine.ranks import Ranks
 from launcher.train.layers import kernels
 from launcher.train.layers.compiler import use_compiler
@@ -25,7 +25,7 @@ from launcher.train.layers.packing import DoesNotPack, MicroBatch, micro_batch
 from launcher.train.objective import Objective
 
 Note = Callable[[str], None]
-NEXT_PATH: dict[Path, Path] = {"fused": "packed", "packed": "general"}
+NEXT_PATH: dict[ComputePath, ComputePath] = {"fused": "packed", "packed": "general"}
 # The relative differences that rounding can explain: through the whole model, and in one layer.
 # With sharp attention, the stock model in bf16 is itself a sixth away from its fp32 result.
 TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.7, 0.2), "fp16": (0.5, 0.15), "int8": (0.5, 0.3)}
@@ -79,7 +79,7 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
     stock = replace(fast, path="general")
     group = in_order(group, fast.limits)
     batch, padded = (micro_batch(group, choices.limits, device) for choices in (fast, stock))
-    with _adapters_that_act(objective):
+    with _nonzero_adapters(objective):
         try:
             objective.current.windows = []
             objective.follow(fast)
@@ -120,7 +120,7 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
 
 
 @contextmanager
-def _adapters_that_act(objective: Objective) -> Iterator[None]:
+def _nonzero_adapters(objective: Objective) -> Iterator[None]:
     """LoRA's B starts at zero, which would hide a wrong product with it and A's whole gradient."""
     adapters = objective.adapters
     if adapters is None or objective.choices.zero == 3:
@@ -128,7 +128,7 @@ def _adapters_that_act(objective: Objective) -> Iterator[None]:
         return
     start = adapters.detach().clone()
     random = torch.Generator(start.device).manual_seed(0)
-    for name, matrix in objective.bank.split(adapters.data).items():
+    for name, matrix in objective.bank.views(adapters.data).items():
         if "lora_B" in name:
             matrix.normal_(std=0.1 * matrix.shape[1] ** -0.5, generator=random)
     try:
@@ -148,8 +148,8 @@ def _unrounded_inputs() -> Iterator[None]:
 
 def _at_targets(states: Tensor, batch: MicroBatch) -> Tensor:
     by_token = states.shape[:2] == batch.ids.shape
-    rows = states.flatten(0, 1).flatten(1) if by_token else states.flatten(0, -2)
-    return rows[batch.predictors].float()
+    flat = states.flatten(0, 1).flatten(1) if by_token else states.flatten(0, -2)
+    return flat[batch.predictors].float()
 
 
 def _loss_and_head_inputs(objective: Objective, batch: MicroBatch) -> tuple[Tensor, Tensor]:
@@ -180,9 +180,10 @@ def _layer_by_layer(objective: Objective, batch: MicroBatch) -> list[dict[str, T
     outputs: list[Tensor] = []
 
     def same_input(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        first.extend(x.detach().requires_grad_() for x in inputs[: 0 if first else 1])
-        fits = inputs and inputs[0].shape == first[0].shape
-        return (first[0].clone(), *inputs[1:]) if fits else inputs
+        if inputs and not first:
+            first.append(inputs[0].detach().requires_grad_())
+        same_shape = inputs and inputs[0].shape == first[0].shape
+        return (first[0].clone(), *inputs[1:]) if same_shape else inputs
 
     def record(_: object, __: object, output: Any) -> None:
         outputs.append(_at_targets(output if isinstance(output, Tensor) else output[0], batch))
@@ -200,16 +201,15 @@ def _layer_by_layer(objective: Objective, batch: MicroBatch) -> list[dict[str, T
     random = torch.Generator(loss.device).manual_seed(0)
     for output in outputs:
         weights = torch.empty_like(output).normal_(generator=random)
-        loss = loss + (weights * output).sum() / output.detach().norm(dim=1).median().clamp(
-            min=1e-6
-        )
+        usual_norm = output.detach().norm(dim=1).median().clamp(min=1e-6)
+        loss = loss + (weights * output).sum() / usual_norm
     return [found, _gradients(objective, loss)]
 
 
 def _gradients(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
     """By kind of matrix, so that a small one cannot hide behind the others."""
     if objective.adapters is not None:
-        named = objective.bank.split(torch.autograd.grad(loss, objective.adapters)[0])
+        named = objective.bank.views(torch.autograd.grad(loss, objective.adapters)[0])
     else:  # the last layer's gradient includes the head's
         last = (layers_of(objective.language_model) or [objective])[-1].named_parameters()
         probes = {name: x for name, x in last if x.requires_grad and x.numel() <= LARGEST_PROBE}

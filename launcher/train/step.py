@@ -10,9 +10,9 @@ import torch
 
 from launcher.data import Examples
 from launcher.data.steps import Steps
+from launcher.plan.batching import Group, computed_tokens, divide_step, sequences_of
 from launcher.plan.hardware import peak_host_memory
 from launcher.plan.planner import Plan
-from launcher.plan.split import Group, computed_tokens, sequences_of, split_step
 from launcher.report.metrics import StepMetrics
 from launcher.train.engine.base import Engine
 from launcher.train.engine.ranks import Ranks
@@ -77,7 +77,7 @@ class Stepper:
 
     def _prepare(self, sequences: Group) -> StepInputs:
         limits, ranks = self.plan.choices.limits, self.ranks
-        shares = split_step(sequences, limits, ranks.count, self.plan.job.fewest_micro_batches)
+        shares = divide_step(sequences, limits, ranks.count, self.plan.job.fewest_micro_batches)
         return StepInputs(
             [micro_batch(group, limits, ranks.device) for group in shares[ranks.rank]],
             sum(len(sequence.ids) for sequence in sequences),

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.plan.batching import Group
 from launcher.plan.path import graph_sizes
 from launcher.plan.planner import Plan, replan
-from launcher.plan.split import Group
 from launcher.train.engine.ranks import Ranks
 from launcher.train.layers.graphs import Capacity, Graphs
 from launcher.train.layers.packing import MicroBatch, micro_batch
@@ -119,7 +119,7 @@ def capture_graphs(objective: Objective, plan: Plan, device: torch.device, note:
     sample = micro_batch([], choices.limits, device)
 
     def decoder(adapters: Tensor, batch: MicroBatch) -> Tensor:
-        # The views lent last keep the warm-up's autograd nodes alive, and with them its stream.
+        # Drop the previous views, whose autograd nodes would tie the capture to another stream.
         objective.bank.lend(adapters.detach())
         return objective.hidden_states(adapters, batch)
 

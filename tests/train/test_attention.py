@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from launcher.data import Sequence
-from launcher.plan.split import Limits, in_order, inputs_of
+from launcher.plan.batching import Limits, in_order, inputs_of
 from launcher.train.layers.attention import attend
 from launcher.train.layers.packing import micro_batch
 from launcher.train.layers.tiles import Rule

@@ -11,7 +11,7 @@ from peft import get_peft_model
 from launcher.data import Sequence
 from launcher.errors import LaunchError
 from launcher.model import traits
-from launcher.plan.split import in_order
+from launcher.plan.batching import in_order
 from launcher.train.layers import int8, kernels, projection
 from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
@@ -95,9 +95,9 @@ def assert_adapters_match_peft(folder, family, precision, tolerance):
     config = objective.model.peft_config["default"]
     stock = stock_model(folder / family, attn_implementation="eager").to(DEVICE)
     stock = get_peft_model(stock, replace(config, base_model_name_or_path=None))
-    assert not stock.load_state_dict(objective.bank.split(objective.adapters.data), strict=False)[1]
+    assert not stock.load_state_dict(objective.bank.views(objective.adapters.data), strict=False)[1]
     (packed_loss(objective, plan, long_group()) + plain_loss(stock, long_group())).backward()
-    ours = objective.bank.split(objective.adapters.grad)
+    ours = objective.bank.views(objective.adapters.grad)
     assert_close_by_name(
         {name: ours[name] for name in gradients(stock)}, gradients(stock), tolerance
     )

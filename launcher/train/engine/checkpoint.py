@@ -1,8 +1,8 @@
 """A checkpoint's `state/`: what the optimizer holds beyond the model that lies beside it.
 
 Tensors are stored whole as `KIND/PARAMETER`, so any number of ranks at any stage can load them.
-Format 1 has `master` weights for every parameter. Now a full run has only their `remainder` beside
-its 16-bit weights, and an adapter's own file is its master.
+A full run stores only the `remainder` of its master weights, beside its 16-bit model, and an
+adapter's own file is its master. Format 1, which still loads, has `master` for every parameter.
 """
 
 import json
@@ -79,7 +79,7 @@ def _named_tensors(engine: Engine, checkpoint: Path | None) -> Iterator[tuple[st
         for kind, whole in chain(own, engine.moments(parameter)):
             # Each adapter goes under its own name, since another PEFT may order them otherwise.
             by_adapter = parameter is engine.objective.adapters and kind not in MOMENTS_8BIT
-            parts = engine.objective.bank.split(whole.cpu()) if by_adapter else {name: whole}
+            parts = engine.objective.bank.views(whole.cpu()) if by_adapter else {name: whole}
             for part_name, part in parts.items():
                 twin = in_model.get(_file_name(part_name)) if kind == MASTER else None
                 if twin is None or not torch.equal(read_tensor(twin), part.cpu()):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher.data import Sequence
-from launcher.plan.split import Group, Limits, inputs_of, shared_lengths
+from launcher.plan.batching import Group, Limits, inputs_of, shared_lengths
 
 # Ranks must take part in the same number of micro-batches. This one has no targets.
 FILLER = Sequence(np.zeros(3, np.int32), np.zeros(3, bool))

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from launcher.data import Sequence
-from launcher.plan.split import Limits, computed_tokens, inputs_of, split_step
+from launcher.plan.batching import Limits, computed_tokens, divide_step, inputs_of
 
 
 def sequence(ids):
@@ -21,7 +21,7 @@ def test_random_steps_keep_every_sequence_within_the_limits():
         padded = bool(rng.integers(2))
         limits = Limits(*rng.integers(10, 120, 2).tolist(), not padded and seed % 2, padded)
         ranks, at_least = rng.integers(1, 5, 2).tolist()
-        shares = split_step(group, limits, ranks, at_least)
+        shares = divide_step(group, limits, ranks, at_least)
         assert len(shares) == ranks
         assert len({len(share) for share in shares}) == 1
         assert any(share[-1] for share in shares)
@@ -35,14 +35,17 @@ def test_random_steps_keep_every_sequence_within_the_limits():
 def test_questions_about_one_document_stay_on_one_rank():
     group = [sequence([document] * 100 + [ask] * 5) for ask in (7, 8, 9) for document in (1, 2)]
     limits = Limits(1000, 1000, share_prefixes=True, padded=False)
-    for (batch,) in split_step(group, limits, ranks=2):
+    for (batch,) in divide_step(group, limits, ranks=2):
         assert computed_tokens(batch, limits) == 100 + 3 * 4
 
 
 def test_ranks_are_balanced_by_tokens_and_not_by_examples():
     group = [sequence([first] * length) for first, length in enumerate([31, 31, 91, 31])]
     limits = Limits(1000, 1000, share_prefixes=True, padded=False)
-    assert [computed_tokens(batch, limits) for (batch,) in split_step(group, limits, 2)] == [90, 90]
+    assert [computed_tokens(batch, limits) for (batch,) in divide_step(group, limits, 2)] == [
+        90,
+        90,
+    ]
 
 
 def test_tokens_after_the_last_target_are_not_computed():

@@ -55,7 +55,7 @@ def in_order(group: Group, limits: Limits) -> Group:
     return sorted(group, key=lambda sequence: inputs_of(sequence).tobytes())
 
 
-def split_step(group: Group, limits: Limits, ranks: int, at_least: int = 1) -> list[list[Group]]:
+def divide_step(group: Group, limits: Limits, ranks: int, at_least: int = 1) -> list[list[Group]]:
     """Micro-batches by rank. All ranks get the same number, so some may be empty."""
     shares = _among_ranks(in_order(group, limits), limits, ranks)
     count = max(len(_Runs(share, limits).cut(limits.tokens, limits.keys)) for share in shares)
