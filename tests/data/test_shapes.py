@@ -151,7 +151,7 @@ def test_tool_calls_read_alike_from_every_form(tmp_path):
     with (tmp_path / "in" / "c.csv").open("w") as file:
         csv.writer(file).writerows([row, map(json.dumps, row.values())])
 
-    examples = prepare(tmp_path, tmp_path / "in", CHATML).train
+    examples = prepare(tmp_path, tmp_path / "in/*", CHATML).train
     assert len(examples) == 5
     assert len({decode(examples.sequences(index)[0].ids) for index in range(5)}) == 1
     assert answers(examples) == [
