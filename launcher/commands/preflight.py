@@ -42,7 +42,7 @@ def repair(
         typer.Option("--link-weights", help="Hard-link a local model's weights, to save space."),
     ] = False,
 ) -> None:
-    """Write a sound copy of a model, and prove it with stock transformers."""
+    """Write a sound copy of a model, and check it with stock transformers."""
     from launcher.preflight import Diagnosis, inspect, write_repaired
     from launcher.preflight.findings import Refused
     from launcher.report.terminal import console

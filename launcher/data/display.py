@@ -15,13 +15,13 @@ from rich.text import Text
 from launcher.data.cache import NOTES, TOKENIZER, Dataset, Examples, Sequence, open_data
 from launcher.data.formats.rows import DataFile
 from launcher.data.steps import taken
-from launcher.report.terminal import console, printable
+from launcher.report.terminal import console
 
 SKIPPED = ("empty", "switched off", "too long", "in the evaluation data")
 KEPT = {
     "duplicate": "duplicate, kept",
     "shortened": "shortened by whole turns",
-    "split": "split, being longer than the limit",
+    "in parts": "cut into parts, being longer than the limit",
     "unused turn": "with a turn that is not trained",
     "typed marker": "with a marker typed as text",
 }
@@ -29,9 +29,9 @@ LOG_SECONDS = 30
 PREFIX_SAMPLE = 2000  # examples
 
 
-def counting[Item](items: Iterator[Item], title: str, sources: list[DataFile]) -> Iterator[Item]:
+def counting[Item](items: Iterator[Item], title: str, files: list[DataFile]) -> Iterator[Item]:
     """Pass rows through, with a progress bar on a terminal and now and then a line in a log."""
-    total = sum(source.path.stat().st_size for source in sources)
+    total = sum(file.path.stat().st_size for file in files)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(title, total=total)
         due = time.monotonic() + (0 if console.is_terminal else LOG_SECONDS)
@@ -39,7 +39,7 @@ def counting[Item](items: Iterator[Item], title: str, sources: list[DataFile]) -
             yield item
             if count % 256 or time.monotonic() < due:
                 continue
-            done = sum(source.bytes_read for source in sources)
+            done = sum(file.bytes_read for file in files)
             progress.update(task, completed=done, description=f"{title}: {count:,} rows")
             if not console.is_terminal:
                 console.print(f"{title}: {count:,} rows, {done / total:.0%}")
@@ -68,10 +68,10 @@ def show_summary(dataset: Dataset, out: Console = console) -> None:
     ):
         more = [f"and {len(lines) - 8:,} more"] * (len(lines) > 8)
         for line in lines[:8] + more:
-            out.print(f"  {printable(line)}")
+            out.print(f"  {line}")
     for kind, (count, first) in summary["notes"].items():
-        line = f"  {count:,} {KEPT.get(kind, f'skipped, {kind}')} (first: {first})"
-        out.print(printable(line), style="yellow")
+        outcome = KEPT.get(kind, f"skipped, {kind}")
+        out.print(f"  {count:,} {outcome} (first: {first})", style="yellow")
     if summary["notes"]:
         out.print(f"  Each is listed in a run's data/{NOTES}, and by `launch preview --notes`.")
 
@@ -79,7 +79,7 @@ def show_summary(dataset: Dataset, out: Console = console) -> None:
 def show_notes(dataset: Dataset, out: Console) -> None:
     with (dataset.folder / NOTES).open(encoding="utf-8") as lines:
         for line in lines:
-            out.out(printable(line), end="")
+            out.out(line, end="")
 
 
 def _counted(count: int, noun: str) -> str:
@@ -99,7 +99,7 @@ def _file_line(file: dict) -> str:
 
 def sample_with_mask(folder: Path) -> list[tuple[str, bool]]:
     """The first example, as runs of text that are or are not targets."""
-    sequence = open_data(folder).train.sequences(0)[-1]  # first, since it explains missing data
+    sequence = open_data(folder).train.sequences(0)[-1]
     runs = _runs(sequence, tokenizers.Tokenizer.from_file(str(folder / TOKENIZER)), set())
     return [(text, is_target) for text, is_target, _ in runs]
 
@@ -117,12 +117,12 @@ def show_examples(
         for number, sequence in enumerate(sequences, start=1):
             part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
             counts = f"{len(sequence.ids):,} tokens, {sequence.targets.sum():,} targets"
-            out.print(printable(f"\n── {origin}{part}: {counts}"), style="bold")
+            out.print(f"\n── {origin}{part}: {counts}", style="bold")
             shown, inside = Text(), False
             for text, is_target, is_special in _runs(sequence, decoder, special):
                 shown.append((opening if is_target else closing) * (is_target != inside))
                 style = ("green" if is_target else "dim") + " reverse" * is_special
-                shown.append(printable(text), style)
+                shown.append(text, style)
                 inside = is_target
             out.print(shown.append(closing * inside))
 

@@ -18,7 +18,7 @@ class Part:
 
     path: str
     files: list[DataFile]
-    readings: list[Reading]  # each file is read in the first that fits its columns
+    readings: list[Reading]  # each file is read in the first that names one of its columns
     weight: float = 1
     limit: int | None = None
 
@@ -33,23 +33,25 @@ class Mixture:
 
         shared = Reading(read_mapping(settings.columns), settings.system)
         listed = settings.path if isinstance(settings.path, list) else [settings.path]
-        seen: set[Path] = set()
-        for stated, entry in zip(listed, entries_of(settings), strict=True):
+        entries, seen = entries_of(settings), set[Path]()
+        for stated, entry in zip(listed, entries, strict=True):
             files = find_files("data.path", entry.path, [entry.split or "train"], self.left_out)
             if isinstance(stated, str):  # overlapping globs must not double a file
                 files = [file for file in files if file.path.resolve() not in seen]
             seen.update(file.path.resolve() for file in files)
             reading = Reading(read_mapping(entry.columns), entry.system)
             has_own_columns = not isinstance(stated, str) and stated.columns is not None
-            alone = has_own_columns or (not isinstance(settings.eval, str) and len(listed) == 1)
-            readings = [reading] if alone and len(files) == 1 else [reading, detected(reading)]
+            is_only_data = len(listed) == 1 and not isinstance(settings.eval, str)
+            # Columns that were named for this very file must be in it.
+            is_strict = len(files) == 1 and (has_own_columns or is_only_data)
+            readings = [reading] if is_strict else [reading, detected(reading)]
             self.train.append(Part(entry.path, files, readings, entry.weight, entry.limit))
         if isinstance(settings.eval, str):
             files = find_files("data.eval", settings.eval, EVAL_SPLITS, [])
             readings = readings_for_new_rows([part.readings[0] for part in self.train], shared)
             self.eval = Part(settings.eval, files, readings)
         held_out = {file.path.resolve() for file in self.eval.files} if self.eval else set()
-        for entry, part in zip(entries_of(settings), self.train, strict=True):
+        for entry, part in zip(entries, self.train, strict=True):
             refuse_test_files(entry, part.files, held_out)
 
     def files(self) -> list[DataFile]:
@@ -71,11 +73,10 @@ class Mixture:
 
     def check_columns_were_used(self) -> None:
         used = [reading.mapping for reading in self.reader.used_readings]
+        read = {file["name"] for file in self.reader.files}
         for part in self.train:
             mapping = part.readings[0].mapping
-            was_read = any(
-                file["name"] in {f.name for f in part.files} for file in self.reader.files
-            )
+            was_read = any(file.name in read for file in part.files)
             if was_read and mapped_names(mapping) and mapping not in used:
                 names = ", ".join(c for key, c in mapping.items() if c and key != IGNORE)
                 raise LaunchError(

@@ -54,10 +54,8 @@ class Reader:
         rows = islice(read_rows(file, names, self._left_out), limit)
         first = list(islice(rows, LOOKAHEAD))
         header = list({column: None for row in first for column in row.cells})
-        fitting = (
-            r for r in readings if not mapped_names(r.mapping).isdisjoint(map(plain, header))
-        )
-        reading = next(fitting, readings[-1])
+        present = set(map(plain, header))
+        reading = next((r for r in readings if mapped_names(r.mapping) & present), readings[-1])
         self.used_readings.append(reading)
         report: dict[str, Any] = {"name": file.name, "rows": 0, "columns": {}, "ignored": []}
         self.files.append(report)
@@ -88,7 +86,7 @@ class Reader:
     def _columns(
         self, row: Row, filled: tuple[str, ...], header: list[str], mapping: Columns
     ) -> Columns:
-        """By the columns of the file, so that a missing cell is empty; or else by the row's own."""
+        """Map a row as the file's header is mapped or, if it has another shape, by its own keys."""
         usual = self._columns_or_error(list(dict.fromkeys([*header, *filled])), mapping)
         needed = {usual[p] for p in usual.keys() & ESSENTIAL} if isinstance(usual, dict) else set()
         if isinstance(usual, dict) and needed.intersection(filled):

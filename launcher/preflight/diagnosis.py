@@ -65,7 +65,7 @@ class Repair:
     settings_files: Mapping[str, Json]
     entry: str  # the weight file, or the index of the shards
     tensors: Mapping[str, TensorInfo]
-    rows: EmbeddingPlan
+    embedding: EmbeddingPlan
     context_length: int | None = None
 
 
@@ -103,7 +103,7 @@ class Diagnosis:
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.repair.rows.shapes(self.repair.tensors)
+        return self.repair.embedding.shapes(self.repair.tensors)
 
     @property
     def context_length(self) -> int | None:
@@ -229,21 +229,21 @@ def _inspect_model(
             check_tensors(values, config, {}, CONFIG, findings)
         location.download(names)
     entry, tensors = check_weight_files(folder, findings, required=options.download)
-    rows = check_rows(values, config, tensors, entry, draft, Record.read(folder))
+    embedding = check_rows(values, config, tensors, entry, draft, Record.read(folder))
     files = {
         CONFIG: values,
-        GENERATION: check_generation(source, values, config, draft, rows.count),
+        GENERATION: check_generation(source, values, config, draft, embedding.count),
     }
     config = parse(values, own_code)  # as repaired
     if can_build:
-        shapes = rows.shapes(tensors)
+        shapes = embedding.shapes(tensors)
         if tensors and format_of(values):
-            grown = {name: shapes[name] for name in rows.tables}
+            grown = {name: shapes[name] for name in embedding.tables}
             shapes = unquantized_shapes(values, folder, entry) | grown
         check_tensors(values, config, shapes, entry, findings)
     context = context_length(config)
     return Repair(
-        folder, source, draft, draft.finish(), values, files, entry, tensors, rows, context
+        folder, source, draft, draft.finish(), values, files, entry, tensors, embedding, context
     )
 
 
@@ -276,5 +276,5 @@ def _inspect_adapter(
     count = max(text_values(config).get("vocab_size") or 0, draft.end)
     if GENERATION in source:
         written[GENERATION] = check_generation(source, {}, None, draft, count)
-    rows = EmbeddingPlan(count, count, {}, {}, frozenset(), frozenset())
-    return Repair(folder, source, draft, draft.finish(), config, written, entry, tensors, rows)
+    plan = EmbeddingPlan(count, count, {}, {}, frozenset(), frozenset())
+    return Repair(folder, source, draft, draft.finish(), config, written, entry, tensors, plan)

@@ -58,12 +58,12 @@ class Draft:
     def backend(self) -> tokenizers.Tokenizer:
         """The spec as a working tokenizer. Building is slow, so it is cached until an edit."""
         now = self._signature()
+        before = self._built[0] if self._built else {}
+        edited = {part for part in now.keys() | before.keys() if now.get(part) != before.get(part)}
         try:
-            if self._built is None or self._built[0] | {POST_PROCESSOR: ""} != now | {
-                POST_PROCESSOR: ""
-            }:
+            if self._built is None or edited - {POST_PROCESSOR}:
                 self._built = now, build(self.spec)
-            elif self._built[0] != now:
+            elif edited:  # a post-processor can be replaced without building the vocabulary again
                 bare = new_spec({"type": "BPE", "vocab": {}, "merges": []})
                 bare[POST_PROCESSOR] = self.spec[POST_PROCESSOR]
                 self._built[1].post_processor = build(bare).post_processor
@@ -77,7 +77,7 @@ class Draft:
         return next((text for text, known in self.ids.items() if known == id_), None)
 
     def id_of(self, role: str) -> int | None:
-        return self.ids.get(self.settings.get(role) or "") if self.settings.get(role) else None
+        return self.ids.get(text) if (text := self.settings.get(role)) else None
 
     def add(self, text: str, id_: int | None = None, *, special: bool = True) -> Json:
         """Make `text` an added token: at its own id if it has one, else at `id_` or the end."""
@@ -136,10 +136,7 @@ class Draft:
         files[SETTINGS] = source.to_bytes(SETTINGS, self.settings)
         if NAMES_MAP in source:
             names = Tokenizer(files).named_tokens
-            extra = {
-                key: self.settings[key]
-                for key in ["additional_special_tokens"]
-                if self.settings.get(key)
-            }
-            files[NAMES_MAP] = source.to_bytes(NAMES_MAP, names | extra)
+            if extra := self.settings.get("additional_special_tokens"):
+                names |= {"additional_special_tokens": extra}
+            files[NAMES_MAP] = source.to_bytes(NAMES_MAP, names)
         return Tokenizer(files)

@@ -30,7 +30,7 @@ class Check(Enum):
     )
     MISSING_VOCABULARY = (
         "There is no vocabulary file, half of `vocab.json` and `merges.txt`, or no split rule.",
-        "transformers would fail, or load a tokenizer of a few tokens without a word.",
+        "transformers would fail, or load a tokenizer of only a few tokens, silently.",
         "Refused. `tokenizer.path` can name the tokenizer.",
     )
     DAMAGED_VOCABULARY = (

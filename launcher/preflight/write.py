@@ -36,7 +36,7 @@ def write_repaired(
     sample_texts: Sequence[str] = (),
     link_weights: bool = False,
 ) -> Diagnosis:
-    """Write and prove the folder. Blank rows among `used_ids` are initialised too.
+    """Write the folder and read it back. Blank rows among `used_ids` are initialised too.
 
     With `link_weights`, a local model's files are hard-linked. Rewriting them then changes `out`.
     """
@@ -44,22 +44,22 @@ def write_repaired(
     _check_target(diagnosis, out)
     draft = repair.draft
     findings = draft.findings = Findings(diagnosis.findings)
-    rows = repair.rows
-    if rows.tables:
-        rows = rows.needing({int(id_) for id_ in used_ids}, draft)
+    plan = repair.embedding
+    if plan.tables:
+        plan = plan.needing({int(id_) for id_ in used_ids}, draft)
     compare_with_sentencepiece(draft, sample_texts, "your data")
     try:
         with whole_folder(out) as folder:
             _write_small_files(repair, folder)
             prove(folder, repair.tokenizer, sample_texts, draft.overruled, findings)
-            _write_weights(repair, rows, folder, link_weights)
-            _write_record(repair, rows, folder)
+            _write_weights(repair, plan, folder, link_weights)
+            _write_record(repair, plan, folder)
     except OSError as error:
         remedy = "Choose another folder."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             remedy = "Free some space, or share the source's weights with `run.link_weights: true`."
         raise LaunchError(f"{out}: cannot be written ({error.strerror}). {remedy}") from error
-    return replace(diagnosis, findings=tuple(findings), outcome=replace(repair, rows=rows))
+    return replace(diagnosis, findings=tuple(findings), outcome=replace(repair, embedding=plan))
 
 
 def _check_target(diagnosis: Diagnosis, out: Path) -> None:
@@ -79,10 +79,10 @@ def _write_small_files(repair: Repair, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _write_weights(repair: Repair, rows: EmbeddingPlan, folder: Path, link: bool) -> None:
+def _write_weights(repair: Repair, plan: EmbeddingPlan, folder: Path, link: bool) -> None:
     """Only the files whose rows change are written anew, unless they are pickles."""
     tensors, paths = repair.tensors, _weight_files(repair)
-    edited = {n: with_values(tensors[n], values) for n, values in rows.edits(repair.draft).items()}
+    edited = {n: with_values(tensors[n], values) for n, values in plan.edits(repair.draft).items()}
     result: dict[str, TensorInfo | RawTensor] = {**tensors, **edited}
     if any(map(is_legacy, paths)) or (edited and paths[0].suffix == ".bin"):
         stem = "adapter_model" if repair.entry in adapters.ENTRIES else "model"
@@ -98,7 +98,7 @@ def _write_weights(repair: Repair, rows: EmbeddingPlan, folder: Path, link: bool
         content = (repair.folder / repair.entry).read_bytes()
         index = parse_json(content)
         has_metadata = isinstance(index.get("metadata"), dict)  # transformers needs it
-        if rows.count > rows.stored or not has_metadata:
+        if plan.count > plan.stored or not has_metadata:
             size = sum(tensor.nbytes for tensor in result.values())
             content = json_bytes(index | {"metadata": {"total_size": size}})
         (folder / repair.entry).write_bytes(content)
@@ -126,12 +126,12 @@ def _copy(source: Path, target: Path, link: bool) -> None:
     os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _write_record(repair: Repair, rows: EmbeddingPlan, folder: Path) -> None:
+def _write_record(repair: Repair, plan: EmbeddingPlan, folder: Path) -> None:
     files = {path.name: stamp(path) for path in sorted(folder.iterdir()) if path.is_file()}
     read = {*repair.settings_files, *FILE_NAMES, repair.entry, ENTRIES[0]}
     paths = sorted({*(repair.folder / name for name in read), *_weight_files(repair)})
     source_files = {path.name: stamp(path) for path in paths if path.is_file()}
-    record = Record(sorted(rows.to_train), sorted(rows.untrained), files, source_files)
+    record = Record(sorted(plan.to_train), sorted(plan.untrained), files, source_files)
     earlier = Record.read(repair.folder)
     if replace(record, source_files=earlier.source_files) == earlier:
         record = earlier  # repairing a repaired folder changes nothing

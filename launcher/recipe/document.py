@@ -30,18 +30,15 @@ def dotted(key: Key) -> str:
 
 
 def unquoted_value(key: Key, text: str) -> Any:
-    """Text, unless it is empty or it is an argument for the template that spells another type."""
+    """Text or None. Only a template's argument may also be a number or a boolean."""
     if text in NULLS:
         return None
     if FREE_FORM not in key:
         return text
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+(e[-+][0-9]+)?)?", text):
         return json.loads(text)
-    return BOOLEANS.get(text.lower(), text) if text in _spellings(text) else text
-
-
-def _spellings(word: str) -> tuple[str, ...]:
-    return word.lower(), word.title(), word.upper()
+    is_yaml_case = text in (text.lower(), text.title(), text.upper())
+    return BOOLEANS.get(text.lower(), text) if is_yaml_case else text
 
 
 @dataclass

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 
 from launcher.errors import LaunchError
-from launcher.tokenizer.value import NAMED_TEMPLATES, Tokenizer
+from launcher.tokenizer.value import Tokenizer, template_file
 
 BUNDLED = ("alpaca", "chatml")
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's
@@ -36,10 +36,8 @@ class TemplateOverLimit(TemplateRejected):
     """The template ran past a limit, so there is no use in offering it other messages."""
 
 
-def bundled_template(name: str, *, bos: bool = False) -> str:
-    """The source of a bundled template. With `bos`, it starts with the BOS token."""
-    source = (files("launcher.tokenizer") / "templates" / f"{name}.jinja").read_text("utf-8")
-    return "{{- bos_token -}}\n" * bos + source
+def bundled_template(name: str) -> str:
+    return (files("launcher.tokenizer") / "templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def with_defaults(source: str, kwargs: Mapping[str, Any], *, fixed: bool = False) -> str:
@@ -73,8 +71,7 @@ def with_template_defaults(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> T
         return tokenizer
     files = dict(tokenizer.files)
     for name, source in tokenizer.chat_templates.items():
-        file = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
-        files[file] = with_defaults(source, kwargs).encode()
+        files[template_file(name)] = with_defaults(source, kwargs).encode()
     return Tokenizer(files)
 
 
@@ -87,7 +84,7 @@ def _is_default_mode(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> bool:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str], today: date | None = None):
+    def __init__(self, source: str, named_tokens: Mapping[str, str]):
         if len(source) > MAX_SOURCE:
             raise TemplateOverLimit(f"the chat template is over {MAX_SOURCE:,} characters long")
         self._sandbox = _Sandbox()
@@ -96,7 +93,7 @@ class ChatTemplate:
             **named_tokens,
             "documents": None,
             "raise_exception": _raise_exception,
-            "strftime_now": (today or date.today()).strftime,
+            "strftime_now": date.today().strftime,
         }
         try:
             self._template = self._sandbox.from_string(_metered(self._sandbox.parse(source)))

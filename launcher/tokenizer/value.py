@@ -10,13 +10,13 @@ from typing import Any
 
 import tokenizers
 
-PROCESSOR_TEMPLATE = "chat_template.json"
+TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE,
     PROCESSOR_TEMPLATE,
     "tokenizer.model",
     "vocab.json",
@@ -85,10 +85,14 @@ class Tokenizer:
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
+def template_file(name: str) -> str:
+    return TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
+
+
 def chat_templates(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, str]:
     """As in transformers, template files hide the templates in the settings."""
     in_files = {
-        "default" if name == "chat_template.jinja" else Path(name).stem: content
+        "default" if name == TEMPLATE else Path(name).stem: content
         for name, content in files.items()
         if name.endswith(".jinja")
     }

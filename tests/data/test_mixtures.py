@@ -126,4 +126,4 @@ def test_the_parts_of_a_text_stay_on_one_side(tmp_path):
         for side in (dataset.train, dataset.eval)
     )
     assert len(train | held_out) == len(train) + len(held_out) == 4
-    assert notes(dataset)[0].startswith("rows.jsonl:1: split: ")
+    assert notes(dataset)[0].startswith("rows.jsonl:1: in parts: ")

@@ -1,6 +1,7 @@
 """Rendering equals transformers', inside a sandbox."""
 
 from datetime import date
+from unittest.mock import Mock
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -35,15 +36,16 @@ def test_tools_and_reasoning_render_as_in_transformers(name):
 
 
 def test_the_alpaca_prompt():
-    alpaca = ChatTemplate(bundled_template("alpaca", bos=True), NAMED)
+    alpaca = ChatTemplate("{{ bos_token }}" + bundled_template("alpaca"), NAMED)
     assert alpaca.render([user("q"), assistant("a")]) == (
         "<|begin|>Below is an instruction that describes a task. Write a response that "
         "appropriately completes the request.\n\n### Instruction:\nq\n\n### Response:\na<|im_end|>"
     )
 
 
-def test_the_date_can_be_fixed():
-    assert ChatTemplate("{{ strftime_now('%d %Y') }}", {}, date(2020, 1, 2)).render([]) == "02 2020"
+def test_a_template_can_print_the_date(monkeypatch):
+    monkeypatch.setattr("launcher.tokenizer.template.date", Mock(today=lambda: date(2020, 1, 2)))
+    assert ChatTemplate("{{ strftime_now('%d %Y') }}", {}).render([]) == "02 2020"
 
 
 @pytest.mark.parametrize(

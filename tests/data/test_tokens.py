@@ -32,7 +32,7 @@ NAMED = {"bos_token": "<s>", "eos_token": "</s>"}
 BITS = [*tiny.WORDS, " ", " ", "  ", "\n", "\n\n", ":", "é", "assistant", "<", "|>", "Response"]
 KINDS = ["bytes", "prefix space", "first", "always", "prepend", "unigram", "rstrip", "lstrip"]
 TEMPLATES = {
-    "alpaca": bundled_template("alpaca", bos=True),
+    "alpaca": "{{ bos_token }}" + bundled_template("alpaca"),
     "chatml": bundled_template("chatml"),
     "spaced": "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content | trim }}"
     "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}",

@@ -23,7 +23,11 @@ from tests.tiny import TEMPLATE, tiny_model
 TURNS = ["Where is the river?", "By the bridge.", 'And the "garden"?', "North.", "Why?"]
 AWKWARD = 'Say """ and {{ .System }} \\n\nFROM other\t\u200b"'
 QUOTING = TEMPLATE.replace("<|im_start|>", '<|im_start|>{{ \'"""}}{{\' }}')
-TEMPLATES = {"own": TEMPLATE, "quoting": QUOTING, "alpaca": bundled_template("alpaca", bos=True)}
+TEMPLATES = {
+    "own": TEMPLATE,
+    "quoting": QUOTING,
+    "alpaca": "{{ bos_token }}" + bundled_template("alpaca"),
+}
 
 
 @pytest.fixture(scope="module")

@@ -21,17 +21,17 @@ QUOTING = "Put a cell in double quotes if it holds a separator, a line break or 
 def find_header(candidates: list[Record], mapping: Columns) -> Record:
     """The likeliest header among the first rows: any above it are a title."""
     candidates = [record for record in candidates if _may_be_header(record, candidates, mapping)]
-    fitting = next((line for line, cells in candidates if _fits(cells, mapping)), None)
-    if fitting is not None:  # a title can fit too, but lines further down are data
-        lines = sorted({line for line, _ in candidates if line >= fitting})[:2]
+    first_shaped = next((line for line, cells in candidates if _has_shape(cells, mapping)), None)
+    if first_shaped is not None:  # it may be a title, but what is two lines below it is data
+        lines = sorted({line for line, _ in candidates if line >= first_shaped})[:2]
         candidates = [record for record in candidates if record[0] in lines]
 
     def score(record: Record) -> tuple[int, int, int]:
         line, cells = record
         known = known_columns(cells, mapping)
-        filled = _filled(cells)
         # One cell that says "Questions" is a title. One that says "text" is a header.
-        return min(known, 2) if known > 1 or _fits(cells, mapping) else 0, min(filled, 2), -line
+        is_header = known > 1 or _has_shape(cells, mapping)
+        return min(known, 2) if is_header else 0, min(_filled(cells), 2), -line
 
     return max(candidates, key=score)
 
@@ -40,7 +40,7 @@ def _may_be_header(record: Record, records: list[Record], mapping: Columns) -> b
     """Below a line that could be a header itself, a cell that says "text" is likelier a value."""
     line, cells = record
     above = {_width(other) for number, other in records if number < line and _filled(other) > 1}
-    if not above or _width(cells) > max(above) or (mapping and _fits(cells, mapping)):
+    if not above or _width(cells) > max(above) or (mapping and _has_shape(cells, mapping)):
         return True
     known = known_columns(cells, mapping)
     return known > 1 and (known == _filled(cells) or _width(cells) not in above)
@@ -54,7 +54,8 @@ def _width(cells: list[str]) -> int:
     return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
-def _fits(cells: list[str], mapping: Columns) -> bool:
+def _has_shape(cells: list[str], mapping: Columns) -> bool:
+    """Whether these cells, as column names, say where the prompt and the answer are."""
     with suppress(UnknownColumns):
         return bool(find_columns([cell for cell in cells if len(cell) < 200], mapping))
     return False

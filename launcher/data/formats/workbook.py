@@ -73,9 +73,8 @@ class _View:
 
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: list[range] = field(default_factory=list)
-    merges: dict[int, list[tuple[int, int]]] = field(
-        default_factory=dict
-    )  # row: (column, last row)
+    # For the top row of each merged range: its first column and its last row.
+    merges: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
 
 def _view(sheet: Any) -> _View:
@@ -89,9 +88,8 @@ def _view(sheet: Any) -> _View:
                 view.hidden_rows.update([line] * hidden)
                 element.clear()
             elif tag == "col" and hidden:
-                view.hidden_columns.append(
-                    range(int(element.get("min")), int(element.get("max")) + 1)
-                )
+                first, last = int(element.get("min")), int(element.get("max"))
+                view.hidden_columns.append(range(first, last + 1))
             elif tag == "mergeCell":
                 column, top, _, bottom = range_boundaries(element.get("ref"))
                 view.merges.setdefault(top, []).append((column, bottom))
@@ -106,7 +104,7 @@ def _records(source: DataFile, sheet: Any, name: str, left_out: list[str]) -> It
         left_out.append(f"{name}: {count:,} hidden or filtered row(s), from row {first}")
     if view.hidden_columns:
         left_out.append(f"{name}: its hidden columns")
-    merged: dict[int, tuple[int, str]] = {}  # column: the last row that shows the text, and it
+    merged: dict[int, tuple[int, str]] = {}  # column: (last row, text)
     for line, cells in enumerate(sheet.iter_rows(), start=1):
         if line > MAX_SHEET_ROWS:
             raise LaunchError(f"{name}: it has more rows than a sheet can hold. Save it as CSV.")

@@ -33,7 +33,7 @@ REMEDY = (
 
 @dataclass(slots=True)
 class Example:
-    """A row on its way to the cache. With no sequences at the end, it is skipped."""
+    """A row as it is rendered and then encoded. If that leaves no sequences, it is skipped."""
 
     row: MappedRow
     template_kwargs: Kwargs | None = None  # None for plain text
@@ -93,7 +93,7 @@ class ExampleMaker:
             # With a stand-in for the answer, the prompt passes the same checks as in training.
             messages = [*asked, {"role": "assistant", "content": ANSWER}]
             chat = replace(chat, messages=messages, answers=[len(asked)])
-            mode, chat = self._ready(chat, row.origin, [], fit=False)
+            mode, chat = self._ready(chat, row.origin, [], by_answers=False)
             (passage,) = mode.passages(chat, self._too_long)
         return self._ids(passage.text[: passage.spans[0][0]])
 
@@ -122,14 +122,13 @@ class ExampleMaker:
         return example
 
     def _render_text(self, text: str, example: Example) -> None:
-        """Plain text has no messages, so the markers in it are meant as markers."""
+        """Special tokens in plain text are not escaped, since nothing else could put them there."""
         _check(text, example.row.origin)
         if not text.strip():
             example.notes.append(("empty", "it has no text"))
             return
-        text = (
-            text.rstrip() if self._eos and text.rstrip().endswith(self._eos) else text + self._eos
-        )
+        is_ended = self._eos and text.rstrip().endswith(self._eos)
+        text = text.rstrip() if is_ended else text + self._eos
         example.passages = [Passage(text, ((0, len(text)),))]
 
     def _render_chat(self, chat: Conversation, example: Example) -> None:
@@ -137,22 +136,20 @@ class ExampleMaker:
         if not answers:
             return
         typed: list[str] = []
-        chat = Conversation(
-            chat.messages[: answers[-1] + 1], answers, chat.tools, chat.template_kwargs
-        )
-        mode, chat = self._ready(chat, example.row.origin, typed, fit=True)
+        chat = replace(chat, messages=chat.messages[: answers[-1] + 1], answers=answers)
+        mode, chat = self._ready(chat, example.row.origin, typed, by_answers=True)
         if typed:
             example.notes.append(("typed marker", f"{typed[0]} is trained as text"))
         example.answer_count, example.template_kwargs = len(answers), mode.turns.kwargs
         example.passages = mode.passages(chat, self._too_long)
 
     def _ready(
-        self, chat: Conversation, origin: str, typed: list[str], *, fit: bool
+        self, chat: Conversation, origin: str, typed: list[str], *, by_answers: bool
     ) -> tuple[FaithfulTurns, Conversation]:
         """The mode for a conversation, and the conversation as that mode's template must get it."""
         if chat.template_kwargs:
             chat = replace(chat, template_kwargs=self._escaped(chat.template_kwargs, origin, typed))
-        mode = self._renderer.mode_for(chat, fit=fit)
+        mode = self._renderer.mode_for(chat, by_answers=by_answers)
         messages = self._escaped(mode.turns.with_reasoning_apart(chat.messages), origin, typed)
         tools = chat.tools and self._escaped(chat.tools, origin, typed)
         return mode, Conversation(messages, chat.answers, tools)
@@ -193,7 +190,7 @@ class ExampleMaker:
             if example.template_kwargs is None and len(sequences[0].ids) > self._max_length > 1:
                 example.sequences = self._encoder.pieces(sequences[0], self._max_length)
                 details = f"{len(sequences[0].ids):,} tokens, in {len(example.sequences):,} parts"
-                example.notes.append(("split", details))
+                example.notes.append(("in parts", details))
             else:
                 self._keep_whole_answers(example, sequences)
         return batch

@@ -1,6 +1,6 @@
 """Making sure that a chat template prints all of a conversation.
 
-Templates drop what they do not know without a word. So each new arrangement of roles and fields
+Templates silently drop what they do not know. So each new arrangement of roles and fields
 is rendered once with a label in every field, and every label must come out.
 """
 

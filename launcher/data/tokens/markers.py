@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 
 from launcher.tokenizer import Tokenizer
+from launcher.tokenizer.byte_level import merges_of
 
 BREAK = "\ufdd0\ufdd1"  # noncharacters, which Unicode reserves for a program's own use
 ESCAPED_BREAK = json.dumps(BREAK).strip('"')  # as a template's ASCII-only JSON would print it
@@ -52,7 +53,7 @@ class LiteralTokenizer:
         for token in spec["added_tokens"]:
             if token["content"] in markers:
                 token["normalized"] = False  # so that it is matched while the break is there
-        _hide_from_model(spec["model"], markers)
+        _hide_from_model(spec, markers)
         self.backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         # The library numbers added tokens anew when the model does not know them.
         self._true_ids = {
@@ -64,17 +65,17 @@ class LiteralTokenizer:
         return [self._true_ids.get(index, index) for index in ids]
 
 
-def _hide_from_model(model: dict[str, Any], markers: set[str]) -> None:
+def _hide_from_model(spec: dict[str, Any], markers: set[str]) -> None:
     """A unigram or BPE model can itself put a marker together from its characters."""
 
     def hidden(piece: str) -> str:
         return BREAK + piece if piece in markers else piece
 
+    model = spec["model"]
     if isinstance(model["vocab"], list):
         model["vocab"] = [[hidden(piece), score] for piece, score in model["vocab"]]
         return
     model["vocab"] = {hidden(piece): index for piece, index in model["vocab"].items()}
     if model.get("unk_token"):
         model["unk_token"] = hidden(model["unk_token"])
-    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", ()))
-    model["merges"] = [pair for pair in pairs if markers.isdisjoint([*pair, "".join(pair)])]
+    model["merges"] = [m for m in merges_of(spec) if markers.isdisjoint([*m, "".join(m)])]

@@ -1,4 +1,4 @@
-"""Reasoning models: which mode fits a row, and how a template writes a reasoning block."""
+"""Reasoning models: whether a row needs thinking on, and how a template writes reasoning."""
 
 import re
 from collections.abc import Callable
@@ -40,8 +40,8 @@ def typed_apart(message: Message, tags: tuple[str, str] | None, *, opened: bool 
     return message
 
 
-def fitting_mode(prompt: Callable[[Kwargs], str], stated: Kwargs, has_reasoning: bool) -> Kwargs:
-    """The template's arguments for a row: those `stated`, with thinking on or off to fit it."""
+def thinking_mode(prompt: Callable[[Kwargs], str], stated: Kwargs, has_reasoning: bool) -> Kwargs:
+    """The template's arguments for a row: those `stated`, plus thinking on or off if unstated."""
     switches = [
         name
         for name in THINKING_SWITCHES

@@ -1,4 +1,4 @@
-"""Conversations to text, each through the template and the thinking mode that fit it."""
+"""Conversations to text, each through the template and thinking mode that it needs."""
 
 import json
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 from launcher.data.conversation import Conversation
 from launcher.data.conversation.values import BadRow, Message
 from launcher.data.tokens.fidelity import FaithfulTurns
-from launcher.data.tokens.reasoning import QUESTION, Kwargs, fitting_mode, tags_in, typed_apart
+from launcher.data.tokens.reasoning import QUESTION, Kwargs, tags_in, thinking_mode, typed_apart
 from launcher.data.tokens.turns import Turns, sample_tool
 from launcher.tokenizer import Tokenizer
 from launcher.tokenizer.template import (
@@ -26,13 +26,13 @@ class Renderer:
         self._mode = lru_cache(maxsize=256)(self._find_mode)
         self.default = self._mode("default", "{}", None).turns
 
-    def mode_for(self, chat: Conversation, *, fit: bool = True) -> FaithfulTurns:
-        """With `fit`, thinking is on if an answer has reasoning, unless the arguments say."""
+    def mode_for(self, chat: Conversation, *, by_answers: bool) -> FaithfulTurns:
+        """With `by_answers`, thinking is on if one has reasoning, unless the kwargs set it."""
         # Some models have a second template, which transformers takes when there are tools.
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
         own = json.dumps(chat.template_kwargs, default=str) if chat.template_kwargs else "{}"
         reasons = any(self._has_reasoning(chat.messages[index]) for index in chat.answers)
-        return self._mode(name, own, reasons if fit else None)
+        return self._mode(name, own, reasons if by_answers else None)
 
     def _has_reasoning(self, answer: Message) -> bool:
         return "reasoning_content" in typed_apart(answer, self._tags, opened=bool(self._tags))
@@ -59,5 +59,5 @@ class Renderer:
                 return ""
 
         if has_reasoning is not None:
-            kwargs = fitting_mode(prompt, kwargs, has_reasoning)
+            kwargs = thinking_mode(prompt, kwargs, has_reasoning)
         return FaithfulTurns(Turns(self._tokenizer, template, kwargs, tools, self._tags))

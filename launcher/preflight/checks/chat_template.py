@@ -9,9 +9,8 @@ from launcher.preflight.checks.special_tokens import keep_whole
 from launcher.preflight.draft import SETTINGS, Draft
 from launcher.preflight.findings import Check, Refused
 from launcher.tokenizer.probes import encode_all
-from launcher.tokenizer.value import NAMED_TEMPLATES, PROCESSOR_TEMPLATE, chat_templates
+from launcher.tokenizer.value import NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TEMPLATE, chat_templates
 
-TEMPLATE = "chat_template.jinja"
 QUESTION, ANSWER = "Which way?", "To the north."
 DIALOGUE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 MARKER = re.compile(r"<[|｜][^\s<>|｜]{1,64}[|｜]>|<(?:start|end)_of_turn>")
@@ -80,9 +79,8 @@ def choose_template(draft: Draft, own: str | None, choice: str) -> None:
                 else _without_bom(read_bytes(Path(choice).expanduser())).decode()
             )
         except (Damaged, UnicodeError) as error:
-            raise _broken(
-                choice, "It is neither a bundled template nor a readable UTF-8 file."
-            ) from error
+            reason = "It is neither a bundled template nor a readable UTF-8 file."
+            raise _broken(choice, reason) from error
         draft.templates.clear()
         draft.processor_template = None
         draft.settings.pop("chat_template", None)

@@ -96,13 +96,10 @@ class EmbeddingPlan:
         copied = set().union(*(t.copied(suspects, others) for t in matrices.values() if suspects))
         doubtful = (copied | draft.chosen_ids) - untrained
         to_train = (untrained | doubtful).intersection(ids) - self.to_train
+        findings = draft.findings
         for rows, report, message in (
-            (to_train - doubtful, draft.findings.repair, "Needed tokens have no trained rows"),
-            (
-                to_train & doubtful,
-                draft.findings.note,
-                "Rows that may be untrained will be trained",
-            ),
+            (to_train - doubtful, findings.repair, "Needed tokens have no trained rows"),
+            (to_train & doubtful, findings.note, "Rows that may be untrained will be trained"),
         ):
             if rows:
                 names = ", ".join(repr(draft.text_of(row)) for row in sorted(rows)[:5])

@@ -1,5 +1,6 @@
 """The checks of a tokenizer in their order."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +37,8 @@ from launcher.tokenizer.spec import is_byte_level
 if TYPE_CHECKING:
     from launcher.recipe.schema import TokenizerSettings
 
+OTHER_MODEL_NAMES = re.compile(r"(spiece|tiktoken)\.model|.*\.tiktoken")
+
 
 def tokenizer_files(path: str | None, model: FolderFiles | None = None) -> FolderFiles:
     """The tokenizer's files: the model's own, another folder's, or one vocabulary file."""
@@ -46,11 +49,7 @@ def tokenizer_files(path: str | None, model: FolderFiles | None = None) -> Folde
         code = {path.name: path for path in file.parent.glob(TOKENIZER_CODE)}
         return FolderFiles(kept | code | _vocabulary_paths(file))
     source = FolderFiles.of(locate(path).folder) if path else model
-    others = [
-        n
-        for n in source.paths
-        if n in ("spiece.model", "tiktoken.model") or n.endswith(".tiktoken")
-    ]
+    others = [name for name in source.paths if OTHER_MODEL_NAMES.fullmatch(name)]
     if MODEL not in source and others:
         return FolderFiles(source.paths | {MODEL: source.paths[others[0]]})
     return source

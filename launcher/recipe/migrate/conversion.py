@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pydantic import ValidationError
 
 from launcher.errors import LaunchError
-from launcher.recipe.document import dotted
+from launcher.recipe.document import BOOLEANS, dotted
 from launcher.recipe.load import assign, recipe_text
 from launcher.recipe.migrate.leftovers import why_lost
 from launcher.recipe.mistakes import describe
@@ -41,7 +41,7 @@ class Conversion:
         return str(self.take(key, default))
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return is_true(self.take(key, default))
+        return BOOLEANS.get(str(self.take(key, default)).lower(), False)
 
     def number(self, key: str, default: float = 0) -> float:
         value = self.take(key, default)
@@ -55,7 +55,8 @@ class Conversion:
     def find(self, name: str) -> Path:
         """A file that the config names, from here or from any folder above the config."""
         places = (folder / name for folder in [Path(), *self.path.absolute().parents])
-        return next((path for path in places if _is_file(path)), Path(name))
+        # Before Python 3.14, Path.is_file raises on a name that is too long.
+        return next(filter(os.path.isfile, places), Path(name))
 
     def put(self, ours: str, value: Any, theirs: str) -> None:
         if value not in (None, "", [], {}):
@@ -128,14 +129,6 @@ class Conversion:
     def text(self) -> str:
         comments = "".join(f"# {line}\n" for line in self.report())
         return comments + recipe_text(self.recipe, defaults=False)
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (before Python 3.14, Path raises on a long name)
-
-
-def is_true(value: Any) -> bool:
-    return str(value).lower() in ("true", "yes", "on")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ USUAL_TAGS = {f"{role}_tag": spellings for role, spellings in ROLES.items()} | {
     "content_tag": CONTENT_KEYS,
 }
 JOINED_INPUT = "A row's input follows its instruction after a blank line; {} put {} between them."
+OTHER_BITS = "`method: qlora` has 4 bits, and `train.precision: int8` has 8"
 SAMPLED = "`limit` takes the first rows and repeats none, where LLaMA-Factory drew them at random"
 
 
@@ -59,7 +60,7 @@ def _put_method(c: Conversion) -> None:
     if kind not in ("lora", "full"):
         c.lost["finetuning_type"] = f"{kind} is not offered, so this recipe uses LoRA"
     if bits not in ("", "4"):
-        c.lost["quantization_bit"] = "`method: qlora` has 4 bits, and `train.precision: int8` has 8"
+        c.lost["quantization_bit"] = OTHER_BITS
     if c.text_of("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
         c.lost["quantization_method"] = "4-bit weights are bitsandbytes' NF4"
     if adapters.put_method(c, kind != "full", bits == "4"):
@@ -135,7 +136,7 @@ def from_llama_factory_v1(c: Conversion) -> None:
     _put_prompt_and_length(c)
     bits = str(mapping(c.take("quant_config")).get("quantization_bit", ""))
     if bits not in ("", "4"):
-        c.lost["quant_config"] = "`method: qlora` has 4 bits, and `train.precision: int8` has 8"
+        c.lost["quant_config"] = OTHER_BITS
     if kind not in (None, "lora"):
         c.lost["peft_config"] = f"{kind} is not offered, so this recipe uses LoRA"
     if adapters.put_method(c, bool(kind), bits == "4"):
