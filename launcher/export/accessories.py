@@ -12,7 +12,7 @@ from launcher.report.card import model_card
 from launcher.tokenizer import Tokenizer
 
 
-def write_accessories(result: Result, draft: Path, kind: str) -> None:
+def write_accessories(result: Result, draft: Path, kind: str, model: str | None = None) -> None:
     """The tokenizer, stop ids, processor settings, licences, the model's own code and a card."""
     for name, content in read_companions(result.base).items():
         (draft / name).write_bytes(content)
@@ -24,7 +24,7 @@ def write_accessories(result: Result, draft: Path, kind: str) -> None:
     if result.provenance.method:
         _write_provenance(result, draft)
     if result.recipe:
-        card = model_card(result.recipe, steps=result.steps, place=kind)
+        card = model_card(result.recipe, steps=result.steps, place=kind, model=model)
         (draft / "README.md").write_text(card, "utf-8")
 
 

@@ -32,7 +32,7 @@ def export_adapter(result: Result, out: Path) -> Exported:
         )
     with new_folder(out) as draft:
         options, count = write_adapter(result, draft)
-        write_accessories(result, draft, "adapter")
+        write_accessories(result, draft, "adapter", options[adapters.BASE_KEY])
     proof = (
         f"an adapter for {options[adapters.BASE_KEY]}, whose {count} tensors read back as written"
     )

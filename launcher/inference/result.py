@@ -12,7 +12,7 @@ from launcher import preflight
 from launcher.errors import LaunchError
 from launcher.files import read_object
 from launcher.hub import locate
-from launcher.inference.original import at_revision, base_of, may_be_model
+from launcher.inference.original import base_of, unchanged
 from launcher.model import adapter as adapters
 from launcher.model.provenance import Provenance
 from launcher.model.reading import Damaged, parse_json, read_bytes
@@ -145,9 +145,7 @@ class Result:
             return replace(self, adapter=None)
         if self.run:
             return replace(self, base=self.run.base) if self.recipe else None
-        model = self.provenance.model
-        if model and may_be_model(model) and not self.origin.starts_from_result:
-            model = at_revision(model, self.origin.revision)
+        if self.provenance.model and (model := unchanged(self.provenance.model, self.origin)):
             settings = TokenizerSettings(path=str(self.folder))
             base = _repaired(model, settings, self.scratch / "before", self.trust_remote_code)
             return replace(self, base=base)

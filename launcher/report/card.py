@@ -22,8 +22,10 @@ ADAPTER_USE = {
 MODEL_USE = "Load it, and its tokenizer, with transformers."
 
 
-def model_card(recipe: Recipe, *, steps: int, place: str = "run") -> str:
-    base = _public_name(recipe.model)
+def model_card(recipe: Recipe, *, steps: int, place: str = "run", model: str | None = None) -> str:
+    """`model` is the one that an exported adapter goes onto, which need not be the recipe's."""
+    model = model or recipe.model
+    base = _public_name(model)
     is_adapter = recipe.method != "full" and place != "merged"
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -33,7 +35,7 @@ def model_card(recipe: Recipe, *, steps: int, place: str = "run") -> str:
     if base != LOCAL:
         metadata["base_model"] = base
     method = {"lora": "LoRA", "qlora": "QLoRA", "full": "full"}[recipe.method]
-    origin = f"`{base}`" if base != LOCAL else f"a local model, `{_folder_name(recipe.model)}`"
+    origin = f"`{base}`" if base != LOCAL else f"a local model, `{_folder_name(model)}`"
     use = ADAPTER_USE[place] if is_adapter else MODEL_USE
     settings = yaml.safe_dump(_public_recipe(recipe), sort_keys=False, allow_unicode=True)
     return (

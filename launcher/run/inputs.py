@@ -66,7 +66,7 @@ class Origin:
     """What a run's base was made from. Each result's manifest has it, for a copy that is alone."""
 
     revision: str | None = None
-    checksum: str | None = None  # of a local model's files
+    files: dict[str, str] = field(default_factory=dict)  # a local model's, with their checksums
     starts_from_result: bool = False
 
     @classmethod
@@ -75,9 +75,8 @@ class Origin:
             inputs = read_inputs(run) or Inputs({})
         except LaunchError:  # a damaged record must not fail a save
             return cls()
-        digests = "".join(sorted(stamp.digest for stamp in inputs.files.get("model", [])))
-        checksum = xxhash.xxh3_128_hexdigest(digests.encode()) if digests else None
-        return cls(inputs.revision, checksum, inputs.starts_from_result)
+        files = {stamp.name: stamp.digest for stamp in inputs.files.get("model", [])}
+        return cls(inputs.revision, files, inputs.starts_from_result)
 
     @classmethod
     def of_result(cls, folder: Path) -> "Origin | None":

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM, PeftModel
 
 from launcher.hub import Location
-from tests.export.helpers import add_adapter, lively_model, load
+from tests.export.helpers import add_adapter, edit_json, lively_model, load
 from tests.pipeline.in_process import launch_here, logits
 from tests.tiny import tiny_data
 
@@ -100,12 +100,19 @@ def test_a_run_that_began_with_an_adapter_exports_one_adapter_for_the_original(l
         shutil.rmtree(folder)
     assert launch("export", "second", "--format", "adapter", "--out", "adapter")[0] == 0
     shutil.rmtree("second")
+    assert "a local model, `model`" in Path("adapter/README.md").read_text()
     exported = AutoPeftModelForCausalLM.from_pretrained("adapter")
     torch.testing.assert_close(exported(ids).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_says_that_its_original_was_rewritten(tmp_path, launch):
+def test_a_rewritten_original_is_noticed(tmp_path, launch):
     launch_here()
     lively_model(tmp_path / "model", initializer_range=0.1)
     notes = launch("export", "run", "--format", "adapter", "--out", "adapter")[2]
     assert "has changed since the run began" in notes
+    shutil.copytree("run/final", "alone")
+    shutil.move("run", "moved")
+    status, _, error = launch("chat", "alone", "--prompt", "river")
+    assert (status, "has changed" in error) == (2, True)
+    edit_json(Path("alone/adapter_config.json"), base_model_name_or_path="moved/base")
+    assert_merges_to(launch, "alone", logits("moved/final", base="moved/base"))
