@@ -332,6 +332,7 @@ def test_switching_off_what_the_other_tool_has_on_is_a_difference(capsys):
     [
         *(f"{LEAST}{line}" for line in ("rl: dpo", "reward_model: true", "kd_trainer: true")),
         f"{LEAST}pretraining_dataset: org/web",
+        f"{LEAST}model_type: AutoModelForSequenceClassification",
         LEAST.replace("chat_template", "bradley_terry.chat_template"),
         *(FACTORY.replace("stage: sft", line) for line in ("stage: dpo", "do_predict: true")),
         FACTORY.replace("mine", "pairs"),
@@ -340,7 +341,7 @@ def test_switching_off_what_the_other_tool_has_on_is_a_difference(capsys):
         *(f"{TRL}{line}" for line in ("beta: 0.1", "reward_funcs: [a]", "loss_type: sigmoid")),
         *("a: b", "[]"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_config_for_something_else_is_refused(text):
     register(pairs={"file_name": "pairs.json", "ranking": True})

@@ -20,6 +20,8 @@ OTHER_TRAINING = {
     "diffusion_decision": "a diffusion model",
 }
 OTHER_DATA = re.compile(r"bradley_terry|stepwise_supervised|pretrain|.*\.kd\b")
+MODEL_CLASS = "model_type"  # in Axolotl, the name of the class that loads the model
+OTHER_HEAD = re.compile(r"For(\w+Classification|MaskedLM|QuestionAnswering|Seq2SeqLM)")
 SPEED_PLUGINS = re.compile(r"cut_cross_entropy|liger|\.kernels\.")
 COLUMNS = {
     "field_instruction": "prompt",
@@ -48,6 +50,8 @@ ALPACA_INPUT = (
 
 def from_axolotl(c: Conversion) -> None:
     c.refuse_any(OTHER_TRAINING)
+    if head := OTHER_HEAD.search(str(c.unread.get(MODEL_CLASS))):
+        c.refuse(MODEL_CLASS, f"a {head[1]} model")
     c.carry("base_model", "model")
     adapters.put_earlier_adapter(c, "lora_model_dir", c.take("lora_model_dir"))
     c.carry("tokenizer_config", "tokenizer.path")
