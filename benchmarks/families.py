@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
@@ -31,22 +32,24 @@ from tests.train.harness import planned, train_here
 SIZES = {
     64: "hidden_size d_model n_embd n_embed embed_dim dim emb_dim embedding_size embedding_dim "
         "word_embed_proj_dim out_hidden_size lru_width attention_hidden_size projection_dim "
-        "output_dim hidden_dim text_hidden_size codebook_dim adapter_in_dim adapter_out_dim",
+        "output_dim hidden_dim text_hidden_size codebook_dim adapter_in_dim adapter_out_dim "
+        "adapter_input_size mlp_only_intermediate_size",
     96: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim "
         "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
         "expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank "
-        "o_lora_rank",
+        "o_lora_rank moe_hidden_size projector_hidden_size shared_experts_intermediate_size",
     16: "head_dim v_head_dim kv_channels global_head_dim linear_key_head_dim index_head_dim "
         "linear_value_head_dim hidden_size_per_layer_input mamba_d_state state_size chunk_size "
         "ssm_state_size mamba_chunk_size dim_head d_head attention_head_dim linear_head_dim "
         "swa_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts "
        "n_routed_experts moe_num_experts",
-    24: "index_topk indexer_budget floor_scale",  # fewer than an example's tokens
+    24: "index_topk indexer_budget floor_scale "  # fewer than an example's tokens
+        "index_n_heads indexer_n_heads",  # with few heads, an indexer chooses among ties
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads "
        "decoder_attention_heads encoder_attention_heads attention_heads linear_num_key_heads "
-       "linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
+       "linear_num_value_heads num_hidden_layers n_layer n_layers num_layers "
        "decoder_layers encoder_layers linear_num_heads swa_num_attention_heads "
        "swa_num_key_value_heads",
     2: "n_shared_experts num_experts_per_tok moe_topk moe_k top_k_experts zero_expert_num",
@@ -64,18 +67,32 @@ SPECIAL = {
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"layer_types": ["sliding_attention", "indexed_attention"] * 2,
+                   "index_layers": [1, 3], "kv_source_layers": None, "index_pool_size": 64,
+                   "index_num_local_tokens": 8, "index_num_heads": 1, "index_compression": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_exp": {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+                  "indexer_budget": 16, "indexer_compress_ratio": 4},
+    "reformer": {"axial_pos_embds_dim": [32, 32]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_dt_rank": 4},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16,
+               "layers_block_type": ["mamba", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
+    "zaya": {"num_experts_per_tok": 1},
+    "nemotron": {"num_key_value_heads": 4},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
-    "bailing_hybrid": {"num_local_experts": 8, "num_experts": 8},
+    "bailing_hybrid": {"num_experts": 16, "num_experts_per_token": 2},
     "cohere_compass": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [2, 3, 3]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "glm5_next": {"qk_rope_head_dim": 0},
+    "glm5_next": {"qk_rope_head_dim": 0, "index_kpool": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 16},
 }
 # fmt: on
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
-LARGEST = 1e8  # parameters
+LARGEST = 1.2e8  # parameters
 
 
 def shrunk(settings: dict) -> dict:
@@ -94,6 +111,12 @@ def shrunk(settings: dict) -> dict:
             result[key] = 16  # shorter than the examples, so that it matters
         elif key == "initializer_range":
             result[key] = 0.1  # large enough for a wrong mask to show in the loss
+        elif key == "logits_scaling":
+            result[key] = 2.0
+        elif key == "vision_feature_layer" and isinstance(value, list):
+            result[key] = [0] * len(value)
+        elif key == "vocabulary_map":
+            result[key] = {"<image>": ID["<image>"], "<|extra_200|>": ID["<eoi>"]}
         elif key == "max_position_embeddings" and value:
             result[key] = max(value, 1024)  # RoBERTa's positions begin after the pad id
         elif ("drop" in key or "jitter" in key) and isinstance(value, float):
@@ -194,10 +217,14 @@ def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
         assert_matches_stock(recipe, tolerance=1e-3)
         assert plan["path"] == expected, f"planned as {expected}, and trained as {plan['path']}"
         if method == "lora":
-            adapter = load_file(recipe.output / "final/adapter_model.safetensors")
+            final = recipe.output / "final"
+            adapter = load_file(final / "adapter_model.safetensors")
             assert sum(map(torch.numel, adapter.values())) == plan["trained_parameters"], "count"
             idle = [name for name, tensor in adapter.items() if not tensor.any()]
             assert not idle, f"never trained: {idle[0]}"
+            loaded = PeftModel.from_pretrained(stock_model(recipe.output / "base"), final)
+            lost = [n for n, x in loaded.named_parameters() if "lora_B" in n and not x.any()]
+            assert not lost, f"PEFT does not load {lost[0]}"
     except Exception as error:  # noqa: BLE001
         return "WRONG", repr(error)
     return "right", plan["path"]

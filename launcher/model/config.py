@@ -122,10 +122,12 @@ def generating_class(config: Any) -> str | None:
         MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     )
 
+    if config.is_encoder_decoder:  # first, since `get_text_config` raises for some of these
+        return None
     names = dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     if config.get_text_config() is not config:
         names |= MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return None if config.is_encoder_decoder else names.get(config.model_type)
+    return names.get(config.model_type)
 
 
 def registered_tokenizer(values: Json) -> tuple[str | None, bool]:

@@ -22,7 +22,7 @@ from launcher.model.published import (
     why_untrainable,
     without_quantization,
 )
-from launcher.model.traits import Traits, mixers_of, traits_for
+from launcher.model.traits import BIDIRECTIONAL, NEEDS_MORE, Traits, mixers_of, traits_for
 
 # Layer types that need no more than a causal mask, or a window besides.
 PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
@@ -191,19 +191,20 @@ def _why_not_causal(model: Any, has_encoder: bool) -> str | None:
     for name, each in inspect.signature(model.forward).parameters.items():
         is_needed = each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
         if is_needed and name != "input_ids":
-            return f"this model cannot run on text alone, since it needs `{name}`"
+            return f"{NEEDS_MORE} `{name}`"
+    if refusal := traits_for(model).refusal:
+        return refusal
     if model.get_output_embeddings() is None:
         return "this model has no head that predicts tokens"
     config = model.config.get_text_config()
     modules = [module for layer in skeleton.layers_of(model) for module in layer.modules()]
     if (
-        traits_for(model).bidirectional
-        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or False in (getattr(config, "is_causal", True), getattr(config, "causal", True))
         # Not the config's: GPT-NeoX has this setting too, and ignores it.
         or any(getattr(module, "is_decoder", True) is False for module in modules)
     ):
-        return "in this model a token sees those after it, so it cannot learn to predict them"
+        return BIDIRECTIONAL
     return None
 
 

@@ -27,6 +27,11 @@ class Targets:
 
 
 def adapter_targets(shape: ModelShape, settings: LoraSettings) -> Targets:
+    if not shape.traits.adapters_load:
+        raise LaunchError(
+            "method: PEFT cannot load an adapter back onto this model, and would run without it. "
+            "Use `full`."
+        )
     model, barred = shape.model, _without_adapters(shape.model)
     linears = {name: m for name, m in model.named_modules() if skeleton.is_linear(m)}
     matrices = dict(zip(shape.expert_matrices, cycle(EXPERT_NAMES)))
@@ -105,7 +110,8 @@ def _without_adapters(model: Any) -> dict[str, str]:
     """A sparse attention's indexer only selects keys, and nothing reads a pooler's output."""
     idle = [name for name, _ in model.named_modules() if {"indexer", "pooler"} & {*name.split(".")}]
     for name, module in model.named_modules():
-        if "CrossAttention" in type(module).__name__:  # skipped where there is no image
+        # Cross-attention is skipped where there is no image.
+        if "CrossAttention" in type(module).__name__ or name.endswith(".encoder_attn"):
             idle += [inner for inner, _ in module.named_modules(prefix=name)]
     odd = [name for name, module in model.named_modules() if _is_odd_linear(module)]
     barred = dict.fromkeys(idle, "no gradient reaches it")

@@ -40,8 +40,12 @@ class Traits:
     """The first token's position is the pad token's id plus one, which shortens the context."""
     own_mask: str | None = None
     """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
-    bidirectional: bool = False
-    """Tokens see those after them, though no setting says so. Such a model is refused."""
+    refusal: str | None = None
+    """Why the family cannot be trained, where neither its config nor its signature shows that."""
+    adapters_load: bool = True
+    """False where PEFT renames an adapter's tensors wrongly as it loads them, and so drops them."""
+    multiplies_logits: bool = False
+    """By `logits_scaling`, which other families divide by."""
     transposed_weights: bool = False
     """Linear layers store (inputs, outputs), as transformers' Conv1D does."""
     extra_vectors: tuple[str, ...] | None = None
@@ -53,6 +57,9 @@ MISTRAL = Blocks(window_in_config=True)
 GEMMA_2 = Blocks(norm_offset=1, mlp_norm="pre_feedforward_layernorm")
 QWEN_3_5 = Blocks(norm_offset=1, gated_query=True)
 ONLY_MLP = Blocks(attention=False)
+BIDIRECTIONAL = "in this model a token sees those after it, so it cannot learn to predict them"
+NEEDS_MORE = "this model cannot run on text alone, since it needs"
+DRAFTER = Traits(refusal=f"{NEEDS_MORE} the hidden states of the model that it drafts for")
 QKV_BIASES = tuple(f"self_attn.{part}_proj.bias" for part in "qkv")
 QK_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 MLP_NORMS = ("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")
@@ -66,8 +73,8 @@ ROBERTA_DECODERS = (
 )
 # The self-check would send these to the general path, after the plan had named another.
 UNPACKABLE = (
-    "cohere2_vision doge dory ergo git inkling_text inkling2_text inkling2_loop_text "
-    "recurrent_gemma xlstm"
+    "cohere2_vision doge dory ergo git inkling_text inkling2_text inkling2_loop_text kosmos-2.5 "
+    "minicpm3 recurrent_gemma xlstm zaya"
 )
 
 FAMILIES = {
@@ -98,10 +105,15 @@ FAMILIES = {
     **dict.fromkeys(UNPACKABLE.split(), Traits(packs=False)),
     # It scales queries by their index in the batch, which shows only from token 8,192 on.
     "llama4_text": Traits(packs=False),
+    "hyperclovax": Traits(multiplies_logits=True),
     "phimoe": Traits(window_only_in_mask=True),
     "qwen2_moe": Traits(window_only_in_mask=True),
-    "cpmant": Traits(bidirectional=True),
-    "xlnet": Traits(bidirectional=True),
+    **dict.fromkeys(("cpmant", "diffusion_gemma", "xlnet"), Traits(refusal=BIDIRECTIONAL)),
+    "gemma4_assistant": DRAFTER,
+    "gemma4_unified_assistant": DRAFTER,
+    "kosmos-2": Traits(refusal=f"{NEEDS_MORE} an image"),
+    "reformer": Traits(refusal="this model trains only on sequences of certain fixed lengths"),
+    **dict.fromkeys(("deepseek_ocr2", "unlimited_ocr"), Traits(adapters_load=False)),
     "gpt2": Traits(transposed_weights=True),
 }
 
@@ -139,5 +151,9 @@ def logit_rule(config: Any) -> LogitRule:
     def setting(name: str) -> float:
         return getattr(config, name, None) or 1.0
 
-    scale = setting("logit_scale") * setting("lm_head_multiplier") / setting("logits_scaling")
+    scale = setting("logit_scale") * setting("lm_head_multiplier") * setting("output_multiplier")
+    if traits_of(config.model_type).multiplies_logits:
+        scale *= setting("logits_scaling")
+    else:
+        scale /= setting("logits_scaling")
     return LogitRule(scale, getattr(config, "final_logit_softcapping", None))

@@ -79,13 +79,13 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
     stock = replace(fast, path="general")
     group = in_order(group, fast.limits)
     batch, padded = (micro_batch(group, choices.limits, device) for choices in (fast, stock))
+    windows: list[int | None] = []
     with _nonzero_adapters(objective):
         try:
-            objective.current.windows = []
+            objective.current.windows = windows
             objective.follow(fast)
             hidden, results = _head_inputs(objective, batch), _layer_by_layer(objective, batch)
             if fast.path == "packed":
-                _check_window(objective, plan)
                 _check_isolation(objective, batch)
         except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -98,6 +98,8 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
         with _unrounded_inputs():
             true_hidden = _head_inputs(objective, padded)
             expected = _layer_by_layer(objective, padded)
+            if windows and not any(windows):
+                _check_window(objective, plan, padded, true_hidden)
     if fast.path != "general":
         _check_logits(objective, device)
 
@@ -222,10 +224,19 @@ def _gradients(objective: Objective, loss: Tensor) -> dict[str, Tensor]:
     return {kind: torch.cat(grads).float() for kind, grads in kinds.items()}
 
 
-def _check_window(objective: Objective, plan: Plan) -> None:
-    """Short examples cannot show a window that the model applies only through its mask."""
-    calls = objective.current.windows
-    if 0 < plan.job.shape.window < plan.job.workload.longest and calls and not any(calls):
+def _check_window(objective: Objective, plan: Plan, padded: MicroBatch, hidden: Tensor) -> None:
+    """Short examples cannot show a window that the model applies only through its mask.
+
+    Many configs state a window that their model ignores, so this tries whether a tiny one acts.
+    """
+    if not 0 < (window := plan.job.shape.window) < plan.job.workload.longest:
+        return
+    objective.config.sliding_window = 2
+    try:
+        narrowed = _head_inputs(objective, padded)
+    finally:
+        objective.config.sliding_window = window
+    if not torch.allclose(narrowed, hidden, rtol=1e-2, atol=1e-3):
         raise DoesNotPack("its sliding window exists only as a mask")
 
 

@@ -1,8 +1,10 @@
 """Which weights get adapters, and which models are refused, from the config alone."""
 
 import pytest
+import transformers
 
 from launcher.errors import LaunchError
+from launcher.model.config import generating_class, parse_config
 from launcher.model.shape import model_shape
 from launcher.model.targets import adapter_targets
 from launcher.recipe.schema import LoraSettings
@@ -96,3 +98,28 @@ def test_a_model_that_cannot_learn_from_text_is_refused(config, cause):
 def test_is_decoder_counts_only_where_the_layers_read_it():
     assert model_shape({"model_type": "gpt_neox", "is_decoder": False}).layers == 44
     assert model_shape({"model_type": "bert", "is_decoder": True}).layers == 12
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("kosmos-2", "needs an image"), ("gemma4_unified_assistant", "drafts for")],
+)
+def test_a_model_whose_forward_insists_on_more_than_text_is_refused(model_type, reason):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    config = transformers.CONFIG_MAPPING[model_type]().to_dict()
+    config["text_config"] = config["text_config"] or {"num_hidden_layers": 2}
+    with pytest.raises(LaunchError, match=reason):
+        model_shape(config)
+
+
+def test_a_model_with_two_text_configs_has_no_generating_class():
+    parts = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
+    assert not generating_class(parse_config({"model_type": "musicgen", "decoder": {}} | parts))
+
+
+def test_no_adapter_is_trained_that_peft_would_drop():
+    if "unlimited_ocr" not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no Unlimited-OCR")
+    with pytest.raises(LaunchError, match="PEFT cannot load"):
+        adapter_targets(model_shape({"model_type": "unlimited_ocr"}), LoraSettings())

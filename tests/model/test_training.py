@@ -4,8 +4,10 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+from launcher.model.shape import model_shape
 from launcher.train.loading import load_objective
 from tests.families import family_model, stock_model
 from tests.model.helpers import assert_matches_stock, metrics_of, recipe_for, through_nf4
@@ -110,4 +112,19 @@ def test_a_resumed_run_keeps_the_adapters_that_it_began_with(tmp_path, monkeypat
         train_here(recipe, stop=lambda: True)
     train_here(recipe)
     assert "gate.weight" in (recipe.output / "final/adapter_config.json").read_text()
+    assert_matches_stock(recipe)
+
+
+def test_a_wrapper_keeps_a_module_that_caps_its_logits():
+    if "inkling2" not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no Inkling 2")
+    shape = model_shape({"model_type": "inkling2"})
+    assert shape.model.model.vision_tower is None
+    assert shape.model.logit_softcap is not None
+
+
+def test_a_family_that_multiplies_its_logits_stays_on_the_packed_path(tmp_path):
+    model = tiny_model(tmp_path / "model", "hyperclovax", logits_scaling=0.125)
+    recipe = recipe_for(model, tmp_path)
+    assert train_here(recipe)["path"] == "packed"
     assert_matches_stock(recipe)

@@ -172,3 +172,14 @@ def test_bf16_with_and_without_the_processors_help(tmp_path, monkeypatch, native
     monkeypatch.setattr(kernels, "_cpu_multiplies", lambda dtype: native or dtype.itemsize == 4)
     monkeypatch.setattr(kernels, "WIDENED_AT_ONCE", 1000)
     assert_adapters_match_peft(tmp_path, "qwen3_5", "bf16", 0.1)
+
+
+@pytest.mark.parametrize(("model_type", "path"), [("phimoe", "general"), ("olmo", "packed")])
+def test_the_check_tells_a_window_in_the_mask_from_one_that_is_ignored(
+    tmp_path, monkeypatch, model_type, path
+):
+    monkeypatch.delitem(traits.FAMILIES, "phimoe")
+    run, plan = planned(plain_recipe(tmp_path, model_type, {"sliding_window": 20}))
+    objective = load_objective(run.base, plan, DEVICE)
+    assert plan.choices.path == "packed"
+    assert settle_path(objective, plan, long_group()[0], ONE_RANK, print).choices.path == path
