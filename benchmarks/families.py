@@ -33,7 +33,8 @@ SIZES = {
     64: "hidden_size d_model n_embd n_embed embed_dim dim emb_dim embedding_size embedding_dim "
         "word_embed_proj_dim out_hidden_size lru_width attention_hidden_size projection_dim "
         "output_dim hidden_dim text_hidden_size codebook_dim adapter_in_dim adapter_out_dim "
-        "adapter_input_size mlp_only_intermediate_size",
+        "adapter_input_size mlp_only_intermediate_size hidden_size_global base_channels "
+        "encoder_hash_byte_group_vocab",
     96: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim "
         "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -198,7 +199,7 @@ def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
         default = transformers.CONFIG_MAPPING[model_type]()
         if reason := why_untrainable({}, default, own_code=False):
             return "refused", reason
-        model_shape(shrunk(default.to_dict()) | {"is_decoder": True})
+        model_shape(next(tiny_configs(model_type)) | {"is_decoder": True})
     except Exception as error:  # noqa: BLE001
         if "decoder-only" in str(error):
             return "refused", str(error)

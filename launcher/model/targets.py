@@ -3,6 +3,7 @@
 __lazy_modules__ = ["torch", "transformers"]
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import cycle
 from typing import Any
 
@@ -16,6 +17,7 @@ from launcher.recipe.schema import LoraSettings
 
 # What users call the two matrices of a stack of experts, from when each was a linear layer.
 EXPERT_NAMES = ({"gate_up_proj", "gate_proj", "up_proj", "w1", "w3"}, {"down_proj", "w2"})
+DROPPED = "PEFT would drop it on loading"
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,11 @@ class Targets:
 
 
 def adapter_targets(shape: ModelShape, settings: LoraSettings) -> Targets:
-    if not shape.traits.adapters_load:
-        raise LaunchError(
-            "method: PEFT cannot load an adapter back onto this model, and would run without it. "
-            "Use `full`."
-        )
-    model, barred = shape.model, _without_adapters(shape.model)
+    model, dropped = shape.model, _dropped_by_peft(shape)
+    barred = dict.fromkeys(dropped, DROPPED) | _without_adapters(model)
     linears = {name: m for name, m in model.named_modules() if skeleton.is_linear(m)}
-    matrices = dict(zip(shape.expert_matrices, cycle(EXPERT_NAMES)))
+    stacked_names = zip(shape.expert_matrices, cycle(EXPERT_NAMES))
+    matrices = {name: each for name, each in stacked_names if name.rpartition(".")[0] not in barred}
     if settings.targets == "all-linear":
         modules = {name: m for name, m in _text_linears(model).items() if name not in barred}
         experts = list(matrices)
@@ -47,7 +46,10 @@ def adapter_targets(shape: ModelShape, settings: LoraSettings) -> Targets:
         modules = {name: m for name, m in allowed.items() if _matches(name, settings.targets, {})}
         experts = [name for name in matrices if _matches(name, settings.targets, matrices)]
     if not modules and not experts:
-        raise LaunchError("method: this model has no layer that takes an adapter. Use `full`.")
+        cause = "this model has no layer that takes an adapter" + (
+            f": {DROPPED}" if dropped else ""
+        )
+        raise LaunchError(f"method: {cause}. Use `full`.")
 
     # A token then passes through the same rank in all, however many experts it visits.
     expert_rank = max(1, settings.rank // max(1, shape.experts_per_token))
@@ -116,6 +118,28 @@ def _without_adapters(model: Any) -> dict[str, str]:
     odd = [name for name, module in model.named_modules() if _is_odd_linear(module)]
     barred = dict.fromkeys(idle, "no gradient reaches it")
     return barred | dict.fromkeys(odd, "it is not one plain product") | _used_directly(model)
+
+
+@lru_cache(maxsize=8)  # the planner asks again for each job that it considers
+def _dropped_by_peft(shape: ModelShape) -> list[str]:
+    """The modules whose adapters PEFT would not load back.
+
+    It applies transformers' renamings of checkpoints to an adapter's tensors too, and a few of
+    those also match a name that is already right.
+    """
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    if get_checkpoint_conversion_mapping(shape.model.config.model_type) is None:
+        return []  # PEFT's own test, which here saves importing it
+    from peft import LoraConfig
+    from peft.utils import transformers_weight_conversion as conversion
+
+    linears = [name for name, m in shape.model.named_modules() if skeleton.is_linear(m)]
+    keys = {f"base_model.model.{n}.lora_B.weight": n for n in [*linears, *shape.expert_stacks]}
+    saved = dict.fromkeys(keys, torch.empty(1, 1, device="meta"))
+    convert = conversion.convert_peft_adapter_state_dict_for_transformers
+    loaded = convert(shape.model, LoraConfig(), saved, "default")
+    return [name for key, name in keys.items() if key not in loaded]
 
 
 def _is_odd_linear(module: Any) -> bool:

@@ -42,8 +42,6 @@ class Traits:
     """The layers' attention module, if it chooses its keys itself and so needs whole sequences."""
     refusal: str | None = None
     """Why the family cannot be trained, where neither its config nor its signature shows that."""
-    adapters_load: bool = True
-    """False where PEFT renames an adapter's tensors wrongly as it loads them, and so drops them."""
     multiplies_logits: bool = False
     """By `logits_scaling`, which other families divide by."""
     transposed_weights: bool = False
@@ -73,8 +71,8 @@ ROBERTA_DECODERS = (
 )
 # The self-check would send these to the general path, after the plan had named another.
 UNPACKABLE = (
-    "cohere2_vision doge dory ergo git inkling_text inkling2_text inkling2_loop_text kosmos-2.5 "
-    "minicpm3 recurrent_gemma xlstm zaya"
+    "blt cohere2_vision doge dory ergo git inkling_text inkling2_text inkling2_loop_text "
+    "kosmos-2.5 minicpm3 recurrent_gemma xlstm zaya"
 )
 
 FAMILIES = {
@@ -113,7 +111,6 @@ FAMILIES = {
     "gemma4_unified_assistant": DRAFTER,
     "kosmos-2": Traits(refusal=f"{NEEDS_MORE} an image"),
     "reformer": Traits(refusal="this model trains only on sequences of certain fixed lengths"),
-    **dict.fromkeys(("deepseek_ocr2", "unlimited_ocr"), Traits(adapters_load=False)),
     "gpt2": Traits(transposed_weights=True),
 }
 

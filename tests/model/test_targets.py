@@ -121,5 +121,5 @@ def test_a_model_with_two_text_configs_has_no_generating_class():
 def test_no_adapter_is_trained_that_peft_would_drop():
     if "unlimited_ocr" not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no Unlimited-OCR")
-    with pytest.raises(LaunchError, match="PEFT cannot load"):
+    with pytest.raises(LaunchError, match="PEFT would drop"):
         adapter_targets(model_shape({"model_type": "unlimited_ocr"}), LoraSettings())

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from launcher.model.shape import model_shape
@@ -76,8 +77,6 @@ def test_towers_are_never_loaded(tmp_path):
 
 
 def test_dropout_reaches_the_experts_adapters_and_peft_still_loads_them(tmp_path):
-    from peft import PeftModel
-
     model, norms = family_model(tmp_path / "model", "qwen3_moe"), []
     for rate in (0.0, 0.5):
         lora = {"dropout": rate, "targets": ["experts"]}
@@ -128,3 +127,14 @@ def test_a_family_that_multiplies_its_logits_stays_on_the_packed_path(tmp_path):
     recipe = recipe_for(model, tmp_path)
     assert train_here(recipe)["path"] == "packed"
     assert_matches_stock(recipe)
+
+
+def test_stock_peft_loads_every_adapter_of_a_family_whose_names_it_would_mangle(tmp_path):
+    if "laguna" not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no Laguna")
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model(tmp_path / "model", "laguna", shared_expert_intermediate_size=32, **sizes)
+    recipe = recipe_for(model, tmp_path)
+    train_here(recipe)
+    loaded = PeftModel.from_pretrained(stock_model(model), recipe.output / "final")
+    assert {bool(x.any()) for name, x in loaded.named_parameters() if "lora_B" in name} == {True}
