@@ -93,6 +93,7 @@ SPECIAL = {
 }
 # fmt: on
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
+UNCALLED = "_adapter_list."  # each Zamba2 layer holds all layers' blocks, and calls only its own
 LARGEST = 1.2e8  # parameters
 
 
@@ -221,10 +222,11 @@ def outcome(model_type: str, method: str, folder: Path) -> tuple[str, str]:
             final = recipe.output / "final"
             adapter = load_file(final / "adapter_model.safetensors")
             assert sum(map(torch.numel, adapter.values())) == plan["trained_parameters"], "count"
-            idle = [name for name, tensor in adapter.items() if not tensor.any()]
+            idle = [name for name, x in adapter.items() if not x.any() and UNCALLED not in name]
             assert not idle, f"never trained: {idle[0]}"
             loaded = PeftModel.from_pretrained(stock_model(recipe.output / "base"), final)
-            lost = [n for n, x in loaded.named_parameters() if "lora_B" in n and not x.any()]
+            zero = [n for n, x in loaded.named_parameters() if "lora_B" in n and not x.any()]
+            lost = [name for name in zero if UNCALLED not in name]
             assert not lost, f"PEFT does not load {lost[0]}"
     except Exception as error:  # noqa: BLE001
         return "WRONG", repr(error)
