@@ -96,6 +96,11 @@ def _read(path: Path) -> dict[str, Any]:
         raise LaunchError(
             f"run.deepspeed: {path}: {error.strerror}. Give its path, or set run.deepspeed=null."
         ) from error
+    except json.JSONDecodeError as error:
+        raise LaunchError(
+            f"run.deepspeed: {path}:{error.lineno}: is not JSON ({error.msg}). The file must hold "
+            "one object, with no comments or code fences."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise LaunchError(f"run.deepspeed: {path} is not a DeepSpeed file: {error}.") from error
 

@@ -79,8 +79,13 @@ class Watch:
             if is_fp16:
                 advice += " If fp16 overflows, add `--overwrite train.precision=fp32`."
         elif kept := saved_steps(self.run):
+            # A step's loss is that of the weights before its update.
+            if good := [step for step in kept if step < self.last_healthy]:
+                last = f"{checkpoint_path(self.run, good[-1])}, the last one known to be good"
+            else:
+                last = f"{checkpoint_path(self.run, kept[-1])}, which may hold the bad update"
             advice += (
-                f" That deletes {checkpoint_path(self.run, kept[-1])}, the last checkpoint from "
-                "before the trouble showed; to keep it, give another `output` instead."
+                f" That deletes the checkpoints, among them {last}. To keep them, give another "
+                "`output` instead."
             )
         return LaunchError(f"Training diverged: {cause} {advice}")

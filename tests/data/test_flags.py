@@ -28,6 +28,7 @@ OFF = [
     *({"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}),
     *({"training": "false"}, {"masked": True}, {"step_loss_mask": 0}, {"Loss Scale": "0"}),
     *({"label": False}, {"calculate_loss": False}, {"ignoreLoss": True}),
+    {"metadata": {"source": "web", "train": False}},
 ]
 
 

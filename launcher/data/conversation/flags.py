@@ -76,7 +76,9 @@ def _says_to_train(name: str, value: Any, holder: str) -> bool | None:
 
 def is_trained(fields: dict[str, Any], holder: str) -> bool | None:
     """What the flags among these fields say, or None if there are none. Media are refused."""
-    votes = {_says_to_train(name, value, holder) for name, value in fields.items()} - {None}
+    nested = [fields[name] for name in ("metadata", "meta") if isinstance(fields.get(name), dict)]
+    named = [field for group in (fields, *nested) for field in group.items()]
+    votes = {_says_to_train(name, value, holder) for name, value in named} - {None}
     if len(votes) > 1:
         raise BadRow(f"{holder} has one flag that says to train on it, and one that says not to.")
     return votes.pop() if votes else None
