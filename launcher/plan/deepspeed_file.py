@@ -98,8 +98,8 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     except json.JSONDecodeError as error:
         raise LaunchError(
-            f"run.deepspeed: {path}:{error.lineno}: is not JSON ({error.msg}). The file must hold "
-            "one object, with no comments or code fences."
+            f"run.deepspeed: {path} is not JSON ({error}). It must hold one object, with no "
+            "comments or code fences."
         ) from error
     except (ValueError, RecursionError) as error:
         raise LaunchError(f"run.deepspeed: {path} is not a DeepSpeed file: {error}.") from error

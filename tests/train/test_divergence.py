@@ -62,7 +62,7 @@ def test_a_run_that_ends_diverged_fails_and_its_remedy_works(tmp_path, rate, ste
 def test_the_checkpoint_before_the_update_that_diverged_stays(tmp_path, monkeypatch):
     recipe = plain_recipe(tmp_path, train={"max_steps": 9}, checkpoint={"every": 1, "keep": 1})
     poison(monkeypatch, recipe, range(4, 10))
-    with pytest.raises(LaunchError, match="steps 4 to 6.*step-2, the last one known to be good"):
+    with pytest.raises(LaunchError, match=r"steps 4 to 6.*step-2, the last one known to be good"):
         train_here(recipe)
     assert saved_steps(RunFolder(recipe.output)) == [2, 3]
 
