@@ -13,7 +13,7 @@ from launcher.plan.weights import dequantized_bytes
 # What a mixer keeps for each channel that it convolves, as measured. transformers' own recurrences
 # work in fp32, and Mamba's keeps its whole state for each token.
 CONVOLUTION_ELEMENTS = 7
-DELTA_RULE_ELEMENTS = 12
+DELTA_RULE_ELEMENTS, DELTA_RULE_FP32_BYTES = 9, 6
 RECURRENCE_BYTES = 125
 BYTES_PER_STATE = 24
 # On a CPU, attention keeps its weights for queries with up to this many keys.
@@ -102,6 +102,11 @@ def activation_bytes(job: Job, choices: Choices) -> tuple[float, float]:
     return kept, max(backward, head)
 
 
+def _slides(job: Job) -> bool:
+    """Whether a window applies, so that a CPU attends by tiles in fp32 too."""
+    return 0 < job.shape.setting("sliding_window") < job.workload.longest
+
+
 def _kept_keys(job: Job) -> float:
     """How many attention weights a query keeps, on average, with the padding of its tile."""
     work = job.workload
@@ -130,11 +135,11 @@ def _kept_per_token(job: Job, choices: Choices, layer: LayerWidths) -> float:
         elements += 2 * (6 * shape.hidden + shape.intermediate)
     if choices.path == "general":  # attention weights, if it is eager
         kept += bool(layer.attention) * shape.heads * job.workload.longest * (4 + width)
-    elif layer.attention and job.device == "cpu" and width == 2:
+    elif layer.attention and job.device == "cpu" and (width == 2 or _slides(job)):
         kept += shape.heads * _kept_keys(job) * width
 
     if layer.states and choices.path == "fused":
-        elements += DELTA_RULE_ELEMENTS * layer.convolved
+        kept += (DELTA_RULE_ELEMENTS * width + DELTA_RULE_FP32_BYTES) * layer.convolved
     elif layer.convolved:  # these take whole sequences, shared prefixes again
         repeats = max(1, choices.micro_batch_keys / _tokens(job, choices))
         scan = max(RECURRENCE_BYTES, BYTES_PER_STATE * layer.states)

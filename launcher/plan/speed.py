@@ -8,7 +8,7 @@ from launcher.plan.job import Choices, Job
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
 LAUNCH_SECONDS = 0.002  # for Python to start one layer's kernels, however few the tokens
 # Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
-SUMMING_COST = {"cpu": 80, "gpu": 0, "offloaded": 1500}
+SUMMING_COST = {"cpu": 20, "gpu": 0, "offloaded": 1500}
 
 
 def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
