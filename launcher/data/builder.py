@@ -81,7 +81,7 @@ class CacheBuilder:
         for example in counting(examples, f"Preparing {side} data", part.files):
             starts.setdefault(example.row.identity[0], len(self._cache))
             self._add(example)
-        if side == "train":
+        if side == "train" and len(starts) > 1:
             by_path = {str(file.path.resolve()): file for file in part.files}
             files = [by_path[path] for path in starts]
             digests = np.split(np.array(self._cache.digests), list(starts.values()))[1:]

@@ -99,7 +99,7 @@ def _file_line(file: dict) -> str:
 
 def sample_with_mask(folder: Path) -> list[tuple[str, bool]]:
     """The first example, as runs of text that are or are not targets."""
-    sequence = open_data(folder).train.sequences(0)[-1]
+    sequence = open_data(folder).train.sequences(0)[-1]  # first, since it explains missing data
     runs = _runs(sequence, tokenizers.Tokenizer.from_file(str(folder / TOKENIZER)), set())
     return [(text, is_target) for text, is_target, _ in runs]
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from launcher.export.lora import LORA_A, LORA_B, Lora
+from launcher.model.skeleton import is_linear
 
 # One rank and a scale of 1 hold for all modules, which are listed by name.
 UNIFORM = {
@@ -20,13 +21,9 @@ UNIFORM = {
 
 def can_stack(lora: Lora, model: Any) -> bool:
     """Whether it is plain LoRA on linear layers, other than the head, that `model` has."""
-    from transformers import Conv1D
-
+    head = model.get_output_embeddings()
     linear = {
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
+        name for name, module in model.named_modules() if is_linear(module) and module is not head
     }
     return lora.is_plain and not lora.options.get("target_parameters") and _modules(lora) <= linear
 
@@ -36,7 +33,9 @@ def stacked(first: Lora, second: Lora) -> tuple[dict[str, Any], dict[str, Tensor
     modules = sorted(_modules(first) | _modules(second))
     factors = {}
     for module in modules:
-        pairs = [_factors(lora, module) for lora in (first, second) if module in _modules(lora)]
+        pairs = [
+            _factors(lora, module) for lora in (first, second) if module + LORA_A in lora.tensors
+        ]
         factors[module] = torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs], 1)
     rank = max(len(a) for a, _ in factors.values())
     tensors = {}

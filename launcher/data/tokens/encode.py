@@ -75,6 +75,10 @@ class Encoder:
         letters = {token for token in vocabulary if len(token) == 1 and token.isalpha()}
         return max(letters - merging, default="\ufdd2")  # or a noncharacter, encoded as bytes
 
+    @cached_property
+    def _anchor_tokens(self) -> int:
+        return len(self._backend.encode(self._anchor, add_special_tokens=False))
+
     def encode(self, passages: Sequence[Passage]) -> list[Tokens]:
         distinct: dict[str, str] = {}  # each piece is held once, however many passages have it
         cut = [
@@ -155,9 +159,8 @@ class Encoder:
             ids.insert(0, self._bos)
         if passage.answer_apart:
             first, last = token_spans[-1]
-            extra = len(self._backend.encode(self._anchor, add_special_tokens=False))
-            del ids[first : first + extra]
-            token_spans[-1] = first, last - extra
+            del ids[first : first + self._anchor_tokens]
+            token_spans[-1] = first, last - self._anchor_tokens
         return Tokens(ids, tuple(token_spans))
 
 

@@ -9,7 +9,7 @@ import gguf
 import torch
 
 from launcher.export.gguf import Unconvertible
-from launcher.export.gguf.families import FAMILIES, SLIDING, Family, Settings
+from launcher.export.gguf.families import FAMILIES, Family, Settings
 from launcher.export.gguf.rope import gguf_rope
 from launcher.export.weights import Model
 from launcher.model.config import parse_config
@@ -70,13 +70,8 @@ def gguf_architecture(model: Model) -> Architecture:
     }
 
     notes = ["The vision and audio parts are left out."] if shape.tower_parameters else []
-    window = getattr(config, "sliding_window", None)
-    slides = window and SLIDING in (getattr(config, "layer_types", None) or [SLIDING])
-    if (
-        slides
-        and "attention.sliding_window" not in settings
-        and window < settings["context_length"]
-    ):
+    window = shape.window
+    if "attention.sliding_window" not in settings and 0 < window < settings["context_length"]:
         settings["context_length"] = window
         notes.append(f"llama.cpp has no sliding window here, so the context is set to {window:,}.")
     if "rope_factors_long.weight" in rope_tensors:
