@@ -80,8 +80,8 @@ def activation_bytes(job: Job, choices: Choices) -> tuple[float, float]:
     widths = _widths(shape)
     by_kind = {layer: tokens * _kept_per_token(job, choices, layer) for layer in set(widths)}
     kept = sum(by_kind[layer] for layer in widths[choices.recomputed_layers :])
-    if job.recipe.method != "full":  # the joined copies of the adapters
-        kept += 1.3 * job.trained * width * (1 - choices.recomputed_layers / len(widths))
+    if job.recipe.method != "full":  # the zeros in the joined adapters and in their gradients
+        kept += 0.6 * job.trained * width
     kept += 0 if choices.offload_activations else layer_input_bytes(job, choices)
 
     # The peak comes in the head or in the backward pass of a layer, whichever needs more.

@@ -6,6 +6,7 @@ model, that takes about as long as a fast GPU needs for the step itself.
 
 import json
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from launcher.model.targets import adapter_targets
 from launcher.recipe import Recipe
 from launcher.run.checkpoints import checkpoint_path, saved_steps
 from launcher.run.folder import RunFolder
+from launcher.train.layers.joined import JoinedAdapters, in_series, join
 
 PLACEMENT = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
@@ -105,6 +107,7 @@ class AdapterBank:
         }
         self.shapes = {name: module.weight.shape for name, module in self.homes.items()}
         self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
+        self.lend_to([])
 
     def take(self) -> nn.Parameter:
         matrices = [module.weight.detach().float().flatten() for module in self.homes.values()]
@@ -116,6 +119,17 @@ class AdapterBank:
         named = zip(self.sizes, flat.split(list(self.sizes.values())), strict=True)
         return {name: part.view(self.shapes[name]) for name, part in named}
 
+    def lend_to(self, joined: list[JoinedAdapters]) -> None:
+        """From now on, these get their modules' matrices, and those modules have no weight."""
+        starts = accumulate(self.sizes.values(), initial=0)
+        self._series = in_series(joined, dict(zip(self.homes.values(), starts, strict=False)))
+        taken = {module for each in joined for module in each.modules}
+        for module in taken:
+            vars(module).pop("weight", None)
+        self._others = {name: module for name, module in self.homes.items() if module not in taken}
+
     def lend(self, flat: Tensor) -> None:
-        for module, matrix in zip(self.homes.values(), self.views(flat).values(), strict=True):
-            vars(module)["weight"] = matrix
+        join(flat, self._series)
+        views = self.views(flat) if self._others else {}
+        for name, module in self._others.items():
+            vars(module)["weight"] = views[name]

@@ -16,7 +16,13 @@ from launcher.model.traits import logit_rule
 from launcher.plan.job import Choices
 from launcher.train.adapters import AdapterBank
 from launcher.train.layers import attention
-from launcher.train.layers.forwards import Forwards, block_forwards, linear_forwards, mixer_forwards
+from launcher.train.layers.forwards import (
+    Forwards,
+    block_forwards,
+    joined_adapters,
+    linear_forwards,
+    mixer_forwards,
+)
 from launcher.train.layers.graphs import Graphs
 from launcher.train.layers.head import head_loss
 from launcher.train.layers.packing import Current, MicroBatch
@@ -63,6 +69,7 @@ class Objective(nn.Module):
         for module, forward in forwards.items():
             module.forward = forward
         self._replaced = list(forwards)
+        self.bank.lend_to(joined_adapters(forwards))
 
     def _forwards_for(self, choices: Choices) -> Forwards:
         model = self.language_model

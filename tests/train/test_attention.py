@@ -6,6 +6,7 @@ import torch
 
 from launcher.data import Sequence
 from launcher.plan.batching import Limits, in_order, inputs_of
+from launcher.train.layers import attention
 from launcher.train.layers.attention import attend
 from launcher.train.layers.packing import micro_batch
 from launcher.train.layers.tiles import Rule
@@ -61,7 +62,9 @@ def assert_attention_is_exact(seed, settings, device="cpu", dtype=torch.float32,
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_random_trees(name):
+@pytest.mark.parametrize("small_batch", [0, 2**40], ids=["by parts", "at once"])
+def test_random_trees(name, small_batch, monkeypatch):
+    monkeypatch.setattr(attention, "SMALL_BATCH", small_batch)
     for seed in range(30):
         assert_attention_is_exact(seed, RULES[name])
 

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from launcher.plan.path import LARGEST_FLASH_HEAD
 from launcher.train.layers import kernels
 from launcher.train.layers.compiler import if_it_compiles
-from launcher.train.layers.flash_cpu import FlashOnCpu
-from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, send
+from launcher.train.layers.flash_cpu import FlashOnCpu, heads_first, tokens_first
+from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, sees, send
 from launcher.train.layers.tiles import Rule, attend_by_tiles
 
 NAME = "launch_packed"
 SHORT = 128  # tokens
+# Multiplications for all scores. Up to here, skipping the masked ones costs more than it saves.
+SMALL_BATCH = 2**22
 # Models hand these to every attention function, and only caches and padding-free kernels read them.
 IGNORED_TENSORS = ("position_ids", "cache_position")
 # These operators return the log-sum-exp and take it back, which the public calls do not.
@@ -51,6 +53,8 @@ def attend(
             if result is not None:
                 return result
     plain = rule == Rule(rule.scale) and sinks is None and value_size == size
+    if plain and query.is_cpu and len(query) * query.numel() <= SMALL_BATCH:
+        return _masked(query, key, value, layout, rule.scale)
     # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.
     if plain and query.is_cpu and query.dtype == torch.float32 and layout.longest > SHORT:
         return FlashOnCpu.apply(query, key, value, layout, rule.scale)
@@ -78,9 +82,24 @@ def packed_attention(
         raise DoesNotPack("its attention needs more than a causal mask")
     if current.windows is not None:
         current.windows.append(sliding_window)
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    query, key, value = map(tokens_first, (query, key, value))
     rule = Rule(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     return attend(query, key, value, current.layout, rule, s_aux).unsqueeze(0), None
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+    """The whole batch in one call of torch's attention."""
+
+    def tree_mask() -> Tensor:
+        slots = torch.arange(len(query))
+        ends, positions = map(torch.from_numpy, (layout.ends, layout.positions))
+        seen = sees(slots[:, None], slots, ends, positions, None)
+        return torch.where(seen, 0.0, -torch.inf).to(query.dtype)
+
+    mask = layout.once((_masked, query.dtype), tree_mask)
+    query, key, value = map(heads_first, (query, key, value))
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    return tokens_first(mixed)
 
 
 @cache
@@ -155,10 +174,10 @@ def _capped_on_gpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, ru
         )
         window = torch.full((), rule.window or layout.longest, device=query.device)
 
-        def sees(_: Tensor, __: Tensor, at: Tensor, to: Tensor) -> Tensor:
-            return (to <= at) & (at < ends[to]) & (positions[at] - positions[to] < window)
+        def mask(_: Tensor, __: Tensor, at: Tensor, to: Tensor) -> Tensor:
+            return sees(at, to, ends, positions, window)
 
-        return create_block_mask(sees, None, None, len(ends), len(ends), query.device)
+        return create_block_mask(mask, None, None, len(ends), len(ends), query.device)
 
     mask = layout.once(("flex", rule.window), tree_mask)
     padded = (F.pad(x, (0, 0, 0, 0, 0, padding)).transpose(0, 1)[None] for x in (query, key, value))

@@ -150,6 +150,7 @@ class DeltaNet:
         self.wide = Projection(module.in_proj_qkv, module.in_proj_z)
         self.per_head = Projection(module.in_proj_b, module.in_proj_a)
         self.out = Projection(module.out_proj)
+        self.projections = self.wide, self.per_head, self.out
 
     def __call__(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         module, layout, x = self.module, self.current.layout, hidden_states.squeeze(0)

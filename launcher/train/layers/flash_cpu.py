@@ -34,11 +34,11 @@ def _blocks(layout: Layout) -> list[tuple[slice, slice, bool]]:
     return blocks
 
 
-def _heads_first(x: Tensor) -> Tensor:
+def heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1).unsqueeze(0)
 
 
-def _tokens_first(x: Tensor) -> Tensor:
+def tokens_first(x: Tensor) -> Tensor:
     return x.squeeze(0).transpose(0, 1)
 
 
@@ -53,9 +53,9 @@ class FlashOnCpu(torch.autograd.Function):
         sums = torch.full(query.shape[:2], -torch.inf)
         blocks = layout.once(_blocks, lambda: _blocks(layout))
         for queries, keys, causal in blocks:
-            inputs = map(_heads_first, (query[queries], key[keys], value[keys]))
+            inputs = map(heads_first, (query[queries], key[keys], value[keys]))
             part, part_sums = map(
-                _tokens_first,
+                tokens_first,
                 aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale),
             )
             if causal:  # a span's own block comes before any other that holds its queries
@@ -74,10 +74,10 @@ class FlashOnCpu(torch.autograd.Function):
         totals = [torch.zeros(x.shape) for x in (query, key, value)]
         for queries, keys, causal in ctx.blocks:
             by_query = [x[queries] for x in (grad, query, result, sums)]
-            inputs = map(_heads_first, (*by_query[:2], key[keys], value[keys], *by_query[2:]))
+            inputs = map(heads_first, (*by_query[:2], key[keys], value[keys], *by_query[2:]))
             parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *inputs, 0.0, causal, scale=ctx.scale
             )
             for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
-                total[rows].add_(_tokens_first(part))
+                total[rows].add_(tokens_first(part))
         return *(total.to(query.dtype) for total in totals), None, None

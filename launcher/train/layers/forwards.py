@@ -13,10 +13,11 @@ from transformers.masking_utils import create_masks_for_generate
 from launcher.model.skeleton import layers_of
 from launcher.model.traits import Blocks, mixers_of, traits_for
 from launcher.train.layers.delta import DeltaNet
-from launcher.train.layers.fused import Attention, Mlp
+from launcher.train.layers.fused import Attention, Linear, Mlp
+from launcher.train.layers.joined import JoinedAdapters
 from launcher.train.layers.mixers import per_sequence
 from launcher.train.layers.packing import Current
-from launcher.train.layers.projection import Norm, Projection, base_of, can_project
+from launcher.train.layers.projection import Norm, base_of, can_project
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "NewGELUActivation": True}
@@ -52,14 +53,15 @@ def linear_forwards(model: Any, dtype: torch.dtype, taken: Forwards) -> Forwards
         if module not in inside and can_project(module):
             weight = base.weight
             if weight.dtype == dtype or not weight.is_floating_point():
-                forwards[module] = partial(_on_any_shape, Projection(module))
+                forwards[module] = Linear(module)
         if base is not module:  # an adapter's own matrices, and the layer under it
             inside.update(module.children(), module.lora_A.values(), module.lora_B.values())
     return forwards
 
 
-def _on_any_shape(projection: Projection, x: Tensor) -> Tensor:
-    return projection(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+def joined_adapters(forwards: Forwards) -> list[JoinedAdapters]:
+    projections = (x for forward in forwards.values() for x in getattr(forward, "projections", ()))
+    return [projection.adapters for projection in projections if projection.adapters]
 
 
 def block_forwards(model: Any, current: Current) -> Forwards:

@@ -17,6 +17,16 @@ from launcher.train.layers.projection import Gate, Norm, Projection
 from launcher.train.layers.tiles import Rule
 
 
+class Linear:
+    """One linear layer with its adapter, on an input of any shape."""
+
+    def __init__(self, module: Any) -> None:
+        self.projections = (Projection(module),)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.projections[0](x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+
+
 class Mlp:
     """A gated MLP, after `norm`. In the last layer it skips the tokens that predict no target."""
 
@@ -25,7 +35,7 @@ class Mlp:
     ) -> None:
         self.up = Projection(*linears[:-1], prelude=norm)
         self.down = Projection(linears[-1], prelude=Gate(gelu))
-        self.last = last
+        self.projections, self.last = (self.up, self.down), last
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.flatten(0, -2)
@@ -45,6 +55,7 @@ class Attention:
         names = ("qkv_proj", "q_proj", "k_proj", "v_proj")
         linears = [x for name in names if (x := getattr(module, name, None)) is not None]
         self.inputs, self.output = Projection(*linears, prelude=norm), Projection(module.o_proj)
+        self.projections = self.inputs, self.output
         self.heads = [width // self.size for width in self.inputs.widths]
         if hasattr(module, "qkv_proj"):
             self.heads = [config.num_attention_heads, *2 * [config.num_key_value_heads]]

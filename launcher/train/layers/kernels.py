@@ -23,8 +23,9 @@ def _onednn_is_faster() -> bool:
 
 
 def _use_onednn(rows: Tensor) -> bool:
-    fits = rows.dtype is torch.float32 and rows.is_cpu and rows.numel() >= FEWEST_FOR_ONEDNN
-    return fits and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
+    if not _onednn_is_faster() or rows.dtype is not torch.float32:
+        return False
+    return rows.is_cpu and rows.numel() >= FEWEST_FOR_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
 @cache
@@ -68,28 +69,29 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.add_(product(left, right)) if _use_onednn(left) else total.addmm_(left, right)
 
 
-def _inverse_rms(wide: Tensor, eps: float) -> Tensor:
-    return wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+def _inverse_rms(wide: Tensor, eps: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    return torch.addcmul(eps, length, length, value=1 / wide.shape[-1]).rsqrt_()
 
 
 @fused
-def normalise(x: Tensor, scale: Tensor, eps: float) -> Tensor:
-    """RMS normalisation. `scale` is in fp32."""
+def normalise(x: Tensor, scale: Tensor, eps: Tensor) -> Tensor:
+    """RMS normalisation. `scale` and `eps` are in fp32."""
     wide = x.float()
     return (wide * _inverse_rms(wide, eps)).mul_(scale).to(x.dtype)
 
 
 @fused
 def normalise_backward(
-    grad: Tensor, x: Tensor, scale: Tensor, eps: float, scale_is_trained: bool
+    grad: Tensor, x: Tensor, scale: Tensor, eps: Tensor, scale_is_trained: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The forward result again, and the gradients of `x` and `scale`."""
     wide = x.float()
     inverse = _inverse_rms(wide, eps)
     unit, scaled = wide * inverse, grad * scale
     grad_scale = (grad * unit).flatten(0, -2).sum(0) if scale_is_trained else None
-    along = (scaled * unit).mean(-1, keepdim=True)
-    grad_x = scaled.addcmul_(unit, along, value=-1).mul_(inverse)
+    along = (scaled * unit).sum(-1, keepdim=True)
+    grad_x = scaled.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(inverse)
     return unit.mul_(scale).to(x.dtype), grad_x.to(x.dtype), grad_scale
 
 

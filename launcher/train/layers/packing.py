@@ -102,6 +102,14 @@ class Layout:
         )
 
 
+def sees(
+    at: Tensor, to: Tensor, ends: Tensor, positions: Tensor, window: Tensor | int | None
+) -> Tensor:
+    """Whether the query in slot `at` attends to the key in slot `to`."""
+    on_its_path = (to <= at) & (at < ends[to])
+    return on_its_path if window is None else on_its_path & (positions[at] - positions[to] < window)
+
+
 class Current:
     """Gives a model's modules the layout of the micro-batch that is passing through them.
 

@@ -4,7 +4,6 @@ The input is never saved. The backward pass makes it again from what the norm or
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from launcher.train.layers import kernels
 from launcher.train.layers.int8 import Int8Linear, Int8Weight
+from launcher.train.layers.joined import JoinedAdapters
 from launcher.train.layers.packing import DoesNotPack
 
 Grads = tuple[Tensor | None, ...]
@@ -60,21 +60,21 @@ class Norm:
         self.offset = offset
         self.eps = getattr(module, "variance_epsilon", None) or module.eps
         self.trained: tuple[Tensor, ...] = tuple(x for x in module.parameters() if x.requires_grad)
-        self.frozen_scale: Tensor | None = None
+        self.constants: tuple[Tensor, Tensor] | None = None
 
-    def _scale(self, x: Tensor) -> Tensor:
-        if self.trained:
-            return self.weight.float() + self.offset
-        if self.frozen_scale is None:
+    def _scale_and_eps(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.constants is None:
             ones = torch.ones(x.shape[-1], device=x.device)
-            self.frozen_scale = ones if self.weight is None else self.weight + self.offset * ones
-        return self.frozen_scale
+            scale = ones if self.weight is None else self.weight + self.offset * ones
+            self.constants = scale, ones.new_full((), self.eps)
+        scale, eps = self.constants
+        return self.weight.float() + self.offset if self.trained else scale, eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.normalise(x, self._scale(x), self.eps)
+        return kernels.normalise(x, *self._scale_and_eps(x))
 
     def backward(self, grad: Tensor, x: Tensor) -> Grads:
-        grads = kernels.normalise_backward(grad, x, self._scale(x), self.eps, bool(self.trained))
+        grads = kernels.normalise_backward(grad, x, *self._scale_and_eps(x), bool(self.trained))
         return grads[: 2 + len(self.trained)]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -138,17 +138,11 @@ class Projection:
             self.trained = weights + self.biases
         elif not hasattr(weights[0], "quant_state"):
             self.frozen = _stacked(weights)
-
-        ends = zip(linears, accumulate(self.widths), self.widths, strict=True)
-        adapted = [(x, slice(end - width, end)) for x, end, width in ends if x is not base_of(x)]
-        self.columns = [columns for _, columns in adapted]
-        self.adapters = [x.lora_A["default"] for x, _ in adapted]
-        self.adapters += [x.lora_B["default"] for x, _ in adapted]
-        self.scale = adapted[0][0].scaling["default"] if adapted else 0.0  # the same for all
+        self.adapters = JoinedAdapters(linears) if list(linears) != bases else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        matrices = [adapter.weight for adapter in self.adapters]
-        return _Project.apply(self, x, *self.prelude.trained, *self.trained, *matrices)
+        down, up = self.adapters.matrices if self.adapters else (None, None)
+        return _Project.apply(self, x, down, up, *self.prelude.trained, *self.trained)
 
     def weight(self, like: Tensor) -> Tensor:
         if self.frozen is not None:
@@ -166,30 +160,16 @@ class Projection:
             dequantize_4bit(base.weight.data, base.weight.quant_state, out=part)
         return whole.to(like.dtype)
 
-    def joined_adapters(self, matrices: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """All A matrices as one, and all B matrices as one scaled block-diagonal matrix."""
-        downs, ups = list(matrices[: len(self.columns)]), matrices[len(self.columns) :]
-        if len(self.bases) == 1:
-            return downs[0], ups[0]
-        up = ups[0].new_zeros(sum(self.widths), len(ups) * len(downs[0]))
-        torch._foreach_copy_(self.blocks_of(up), ups)
-        return _joined(downs), up
-
-    def blocks_of(self, up: Tensor) -> list[Tensor]:
-        if len(self.bases) == 1:
-            return [up]
-        blocks = zip(up.chunk(len(self.columns), 1), self.columns, strict=True)
-        return [block[columns] for block, columns in blocks]
-
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layers: Projection, source: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, layers: Projection, source: Tensor, down: Any, up: Any, *_: Tensor
+    ) -> Tensor:
         x = layers.prelude.forward(source)
-        start = down = up = low = None
+        start = low = None
         if layers.adapters:  # first, so that the main product adds to it without another pass
-            down, up = layers.joined_adapters(tensors[-len(layers.adapters) :])
-            low = kernels.linear(x, down).mul_(layers.scale)
+            low = kernels.linear(x, down)
             start = kernels.linear(low, up)
         if layers.int8:
             output = layers.int8.forward(x, start)
@@ -203,10 +183,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Grads:
         layers, (source, down, up, low) = ctx.layers, ctx.saved_tensors
         grad = grad.contiguous()
-        grad_x = grad_low = None
-        if layers.adapters:
-            grad_low = kernels.product(grad, up).mul_(layers.scale)
-        results: list[Tensor | None]
+        grad_low = kernels.product(grad, up) if layers.adapters else None
         if ctx.needs_input_grad[1] or layers.prelude.trained:
             if layers.int8:
                 grad_x = layers.int8.backward(grad)
@@ -214,15 +191,15 @@ class _Project(torch.autograd.Function):
             else:
                 grad_x = None if grad_low is None else kernels.product(grad_low, down)
                 grad_x = kernels.add_product(grad_x, grad, layers.weight(grad))
-            x, *results = layers.prelude.backward(grad_x, source)
+            x, grad_source, *grad_trained = layers.prelude.backward(grad_x, source)
             del grad_x
         else:  # the first layer, above frozen embeddings
-            x, results = layers.prelude.forward(source), [None]
+            x, grad_source, grad_trained = layers.prelude.forward(source), None, []
 
         if layers.trained:
-            results += kernels.product(grad.t(), x).split(layers.widths)
-            results += grad.sum(0).split(layers.widths) if layers.biases else []
+            grad_trained += kernels.product(grad.t(), x).split(layers.widths)
+            grad_trained += grad.sum(0).split(layers.widths) if layers.biases else []
+        grad_down = grad_up = None
         if grad_low is not None:
-            results += kernels.product(grad_low.t(), x).chunk(len(layers.columns))
-            results += layers.blocks_of(kernels.product(grad.t(), low))
-        return None, *results
+            grad_down, grad_up = kernels.product(grad_low.t(), x), kernels.product(grad.t(), low)
+        return None, grad_source, grad_down, grad_up, *grad_trained

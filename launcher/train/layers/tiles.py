@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from launcher.plan.activations import KEYS_WITH_KEPT_WEIGHTS
-from launcher.train.layers.packing import Layout, send
+from launcher.train.layers.packing import Layout, sees, send
 
 SCORES_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 KEY_STEP = 64  # key counts are rounded up, so that few shapes occur
@@ -61,10 +61,8 @@ def _batches(layout: Layout, query: Tensor, key_heads: int, window: int | None) 
         at_once = max(1, SCORES_AT_ONCE[query.device.type] // (heads * height * width))
         for part in batched(tiles, at_once):
             at, to = (send(np.stack(x), query.device)[:, None] for x in zip(*part, strict=True))
-            sees = (to >= 0) & (to <= at.mT) & (at.mT < ends[to])
-            if window:
-                sees &= positions[at.mT] - positions[to] < window
-            mask = torch.where(sees, 0.0, -torch.inf).to(query.dtype)[:, None, :, None]
+            seen = (to >= 0) & sees(at.mT, to, ends, positions, window or None)
+            mask = torch.where(seen, 0.0, -torch.inf).to(query.dtype)[:, None, :, None]
             rows = [(slots.clamp(min=0) * key_heads + head).flatten() for slots in (at, to)]
             batches.append(Batch(len(part) * key_heads, rows[0], rows[1], mask))
     return batches
