@@ -3,7 +3,8 @@
     python -m benchmarks.families [--method full] [MODEL_TYPE ...]
 
 Each family is `right` on some path, `refused` before training, or `WRONG`. One whose default
-config cannot be shrunk into a model that stock transformers runs is `untested`.
+config cannot be shrunk into a model that stock transformers runs is `untested`. A few
+need timm or scipy installed.
 """
 
 import argparse
@@ -90,11 +91,22 @@ SPECIAL = {
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "glm5_next": {"qk_rope_head_dim": 0, "index_kpool": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 16},
+    "apertus1p5": {"vocab_size": 266752},  # it must hold the image and audio tokens
+    "ernie4_5_vl_moe": {"moe_intermediate_size": [32, 32],
+                        "rope_parameters": ROPE | {"mrope_section": [3, 3, 2]}},
+}
+# Settings outside the text config that a wrapper needs, and that its class leaves unset.
+WRAPPERS = {
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2",
+                        "spatial_target_layers": [0, 1, 2, 3]},
+    "perception_lm": {"vision_config": {
+        "model_type": "timm_wrapper", "architecture": "vit_tiny_patch16_224", "num_labels": 0,
+        "model_args": {"embed_dim": 48, "depth": 1}}},
 }
 # fmt: on
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()}
 UNCALLED = "_adapter_list."  # each Zamba2 layer holds all layers' blocks, and calls only its own
-LARGEST = 1.2e8  # parameters
+LARGEST = 4e8  # parameters
 
 
 def shrunk(settings: dict) -> dict:
@@ -149,7 +161,7 @@ def tiny_configs(model_type: str) -> Iterator[dict]:
     default = transformers.CONFIG_MAPPING[model_type]()
     for read in (lambda config: config.to_dict(), declared):
         for section in (None, [2, 3, 3], [2, 1, 1]):
-            settings = shrunk(read(default))
+            settings = shrunk(read(default)) | WRAPPERS.get(model_type, {})
             text = settings.get("text_config") or settings
             text |= SPECIAL.get(model_type.removesuffix("_text"), {})
             text |= {"is_decoder": True} if "is_decoder" in text else {}

@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.host [OTHER_CHECKOUT ...]
 
-Other checkouts, such as a released one, train the same recipes in turn with this one.
+Other checkouts, such as a released one, train the same recipes in turn with this one. The
+best of three rounds counts, since other work on a shared machine only ever adds time.
 """
 
 import json
@@ -19,7 +20,7 @@ import yaml
 from benchmarks.shapes import SHAPES, write_model
 from tests.tiny import tiny_data
 
-STEPS, BATCH = 12, 8
+STEPS, BATCH, ROUNDS = 12, 8, 3
 
 
 def milliseconds(checkout: Path, folder: Path, micro_batches: int) -> float:
@@ -41,10 +42,12 @@ def main() -> None:
         folder = Path(scratch)
         write_model(folder / "model", "narrow")
         tiny_data(folder / "data.jsonl", STEPS * BATCH)
+        checkouts = [Path(__file__).parents[1], *map(Path, sys.argv[1:])]
         for micro_batches in (1, BATCH):
-            for checkout in (Path(__file__).parents[1], *map(Path, sys.argv[1:])):
-                each = milliseconds(checkout, folder, micro_batches)
-                print(f"{BATCH // micro_batches} example(s) at once  {each:5.2f} ms  {checkout}")
+            times = [milliseconds(each, folder, micro_batches) for each in checkouts * ROUNDS]
+            for number, checkout in enumerate(checkouts):
+                best = min(times[number :: len(checkouts)])
+                print(f"{BATCH // micro_batches} example(s) at once  {best:5.2f} ms  {checkout}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ from launcher.recipe.schema import LoraSettings
 
 # What users call the two matrices of a stack of experts, from when each was a linear layer.
 EXPERT_NAMES = ({"gate_up_proj", "gate_proj", "up_proj", "w1", "w3"}, {"down_proj", "w2"})
+# A sparse attention's indexer only selects keys, nothing reads a pooler's output, and ERNIE's
+# vision experts get only image tokens.
+IDLE_PARTS = {"indexer", "pooler", "vision_moe"}
 DROPPED = "PEFT would drop it on loading"
 
 
@@ -109,8 +112,7 @@ def _used_directly(model: Any) -> dict[str, str]:
 
 
 def _without_adapters(model: Any) -> dict[str, str]:
-    """A sparse attention's indexer only selects keys, and nothing reads a pooler's output."""
-    idle = [name for name, _ in model.named_modules() if {"indexer", "pooler"} & {*name.split(".")}]
+    idle = [name for name, _ in model.named_modules() if IDLE_PARTS & {*name.split(".")}]
     for name, module in model.named_modules():
         # Cross-attention is skipped where there is no image.
         if "CrossAttention" in type(module).__name__ or name.endswith(".encoder_attn"):

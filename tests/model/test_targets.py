@@ -38,6 +38,12 @@ def test_counts_are_those_of_stock_peft_on_the_published_class(family):
     assert not [name for name in trained if any(x in name for x in ("vis", "router", ".gate."))]
 
 
+def test_experts_that_only_images_reach_get_no_adapter():
+    shape = model_shape({"model_type": "ernie4_5_vl_moe"})
+    experts = adapter_targets(shape, LoraSettings()).experts
+    assert {name.split(".")[-3] for name in experts} == {"text_moe"}
+
+
 def test_the_usual_names_reach_the_experts():
     assert targets_of("qwen3_moe", ["q_proj", "v_proj"]).experts == []
     assert targets_of("qwen3_moe", ["layers.1.mlp.experts.up_proj"]).experts == [
