@@ -77,12 +77,17 @@ def in_series(adapters: list[JoinedAdapters], offsets: Mapping[nn.Module, int]) 
 
 def join(flat: Tensor, all_series: list[Series]) -> None:
     """Set the `matrices` of every member."""
+    _release(all_series)
     members = [member for series in all_series for member in series.members]
-    for member in members:
-        member.matrices = ()  # frees those of the last micro-batch
     matrices = _Join.apply(flat, all_series) if members else ()
     for number, member in enumerate(members):
         member.matrices = matrices[2 * number : 2 * number + 2]
+
+
+def _release(all_series: list[Series]) -> None:
+    for series in all_series:
+        for member in series.members:
+            member.matrices = ()
 
 
 class _Join(torch.autograd.Function):
@@ -102,6 +107,7 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        _release(ctx.all_series)  # every layer is done with them
         flat, start = grads[0].new_zeros(ctx.size), 0
         for series in ctx.all_series:
             end = start + 2 * len(series.members)
