@@ -16,6 +16,8 @@ class Blocks:
     mlp_norm: str | None = "post_attention_layernorm"
     """The norm whose result only the MLP reads."""
     mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    only_adds: bool = True
+    """A layer adds each block's result to the block's input, and does nothing else."""
     plain_norms: bool = True
     """Each `RMSNorm` normalises the whole of the last dimension."""
     norm_offset: int = 0
@@ -52,7 +54,7 @@ class Traits:
 
 LLAMA = Blocks()
 MISTRAL = Blocks(window_in_config=True)
-GEMMA_2 = Blocks(norm_offset=1, mlp_norm="pre_feedforward_layernorm")
+GEMMA_2 = Blocks(norm_offset=1, mlp_norm="pre_feedforward_layernorm", only_adds=False)
 QWEN_3_5 = Blocks(norm_offset=1, gated_query=True)
 ONLY_MLP = Blocks(attention=False)
 BIDIRECTIONAL = "in this model a token sees those after it, so it cannot learn to predict them"
@@ -78,7 +80,7 @@ UNPACKABLE = (
 FAMILIES = {
     "llama": Traits(LLAMA, extra_vectors=()),
     "smollm3": Traits(LLAMA, extra_vectors=()),
-    "granite": Traits(LLAMA, extra_vectors=()),
+    "granite": Traits(Blocks(only_adds=False), extra_vectors=()),
     "qwen2": Traits(LLAMA, extra_vectors=QKV_BIASES),
     "qwen3": Traits(LLAMA, extra_vectors=QK_NORMS),
     "qwen3_moe": Traits(LLAMA),

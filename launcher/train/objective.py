@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -65,7 +66,8 @@ class Objective(nn.Module):
         forwards = dict(self._forwards[choices.path])
         # The first layers, so that the others have freed their activations by then.
         for layer in layers_of(self.language_model)[: choices.recomputed_layers]:
-            forwards[layer] = partial(_recomputed, layer.forward, choices.offload_activations)
+            forward = forwards.get(layer, layer.forward)
+            forwards[layer] = partial(_recomputed, forward, choices.offload_activations)
         for module, forward in forwards.items():
             module.forward = forward
         self._replaced = list(forwards)
@@ -115,5 +117,9 @@ def _recomputed(forward: Callable[..., Any], offload: bool, *inputs: Any, **opti
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
         # Without dropout on a GPU the saved random state is unused, but a graph cannot save it.
         keeps_random = not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
-        call = partial(forward, **options)
+        calls = chain([forward], repeat(getattr(forward, "recompute", forward)))
+
+        def call(*inputs: Any) -> Any:
+            return next(calls)(*inputs, **options)
+
         return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=keeps_random)

@@ -57,6 +57,15 @@ def test_each_setting_on_one_rank(tmp_path, name):
     assert_matches_plain_loop(recipe)
 
 
+@pytest.mark.parametrize("recompute", [0, "all"])
+@pytest.mark.parametrize("target", ["k_proj", "o_proj", "gate_proj", "down_proj"])
+def test_gradients_begin_at_any_step_of_the_first_layer(tmp_path, target, recompute):
+    settings = {"run": {"recompute": recompute}, "lora": {"targets": [target]}}
+    recipe = plain_recipe(tmp_path, "qwen3", **settings)
+    assert train_here(recipe)["path"] == "fused"
+    assert_matches_plain_loop(recipe)
+
+
 def test_each_setting_on_two_ranks(tmp_path):
     recipes = [plain_recipe(tmp_path / name, **settings) for name, settings in SETTINGS.items()]
     train_on_two_ranks(recipes, tmp_path)

@@ -9,6 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from launcher.train.adapters import AdapterBank
+from launcher.train.layers.chain import run
 from launcher.train.layers.projection import Projection
 
 
@@ -40,7 +41,7 @@ def test_outputs_and_gradients_equal_pefts(seed):
 
     def output(layer):
         if layer in projections:
-            return projections[layer](x)
+            return run(projections[layer], x)
         return torch.cat([linear(x) for linear in layer], 1)
 
     found, expected = (torch.cat(list(map(output, layers)), 1) for layers in (ours, stock))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 
 from launcher.data import Sequence
 from launcher.errors import LaunchError
@@ -87,6 +88,22 @@ def test_every_weights_gradient_is_that_of_one_sequence_at_a_time(tmp_path, fami
     assert_close_by_name(gradients(objective.model), gradients(stock), 1e-4)
 
 
+def test_recomputing_a_layer_leaves_out_its_last_product(tmp_path):
+    objective, plan, _ = settled(tmp_path, "qwen3", "full")
+
+    def multiplications(recomputed):
+        objective.follow(replace(plan.choices, recomputed_layers=recomputed))
+        with FlopCounterMode(display=False) as counter:
+            packed_loss(objective, plan, long_group()).backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.mm] // 2
+
+    with torch.backends.mkldnn.flags(enabled=False):  # whose products the counter does not know
+        added = multiplications(1) - multiplications(0)
+    weights = objective.model.model.layers[0].named_parameters()
+    used = sum(x.numel() for name, x in weights if x.dim() == 2 and "down_proj" not in name)
+    assert added == used * objective.current.layout.tokens
+
+
 def assert_adapters_match_peft(folder, family, precision, tolerance):
     objective, plan, notes = settled(folder, family, precision=precision)
     assert not notes
@@ -141,15 +158,15 @@ def test_the_check_refuses_int8_products_that_are_wrong(tmp_path, monkeypatch, f
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_check_catches_a_wrong_gradient_for_one_adapter(tmp_path, monkeypatch, precision):
-    backward = projection._Project.backward
+    backward = projection.Projection.backward
 
-    def halved(ctx, grad):
-        grads = list(backward(ctx, grad))
-        if len(ctx.layers.bases) == 3:
-            grads[2] = grads[2] / 2  # the query's A
-        return tuple(grads)
+    def halved(layers, *arguments):
+        grads = list(backward(layers, *arguments))
+        if len(layers.bases) == 3:
+            grads[-2] = grads[-2] / 2  # the query's A
+        return grads
 
-    monkeypatch.setattr(projection._Project, "backward", halved)
+    monkeypatch.setattr(projection.Projection, "backward", halved)
     _, plan, notes = settled(tmp_path, "qwen3", precision=precision)
     assert plan.choices.path == "packed" and "q_proj.lora_A" in notes[0]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from launcher.plan.path import LARGEST_FLASH_HEAD
 from launcher.train.layers import kernels
+from launcher.train.layers.chain import Saved, Tensors, run
 from launcher.train.layers.compiler import if_it_compiles
-from launcher.train.layers.flash_cpu import FlashOnCpu, heads_first, tokens_first
+from launcher.train.layers.flash_cpu import Rectangles, WholeMask, heads_first, tokens_first
 from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, sees, send
-from launcher.train.layers.tiles import Rule, attend_by_tiles
+from launcher.train.layers.tiles import Rule, Tiles
 
 NAME = "launch_packed"
 SHORT = 128  # tokens
@@ -35,30 +36,61 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """All tensors are (tokens, heads, size). `sinks` holds one more score for each head."""
-    if kernels.widens(query):
-        return attend(query.float(), key.float(), value.float(), layout, rule, sinks).to(
-            query.dtype
-        )
-    if rule.window is not None and rule.window >= layout.longest:
-        rule = replace(rule, window=None)
     size, value_size = query.shape[-1], value.shape[-1]
     if not rule.dropout and value_size <= size and flash_serves(query.device, query.dtype, size):
         if not rule.cap and value_size < size:
             padded = F.pad(value, (0, size - value_size))
-            return _Flash.apply(query, key, padded, sinks, layout.spans, rule)[..., :value_size]
-        if not rule.cap:
-            return _Flash.apply(query, key, value, sinks, layout.spans, rule)
-        if sinks is None and size >= 16:
+            return attend(query, key, padded, layout, rule, sinks)[..., :value_size]
+        if rule.cap and sinks is None and size >= 16:
             result = if_it_compiles(_capped_on_gpu, query, key, value, layout, rule)
             if result is not None:
                 return result
-    plain = rule == Rule(rule.scale) and sinks is None and value_size == size
-    if plain and query.is_cpu and len(query) * query.numel() <= SMALL_BATCH:
-        return _masked(query, key, value, layout, rule.scale)
-    # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.
-    if plain and query.is_cpu and query.dtype == torch.float32 and layout.longest > SHORT:
-        return FlashOnCpu.apply(query, key, value, layout, rule.scale)
-    return attend_by_tiles(query, key, value, sinks, layout, rule)
+    return run(Attend(layout, rule, sinks), query, key, value).unflatten(1, (-1, value_size))
+
+
+class Kernel(Protocol):
+    def forward(self, heads: Tensors, sinks: Any, saved: Saved) -> Tensor: ...
+
+    def backward(self, grad: Tensor, sinks: Any, saved: Saved) -> Tensors:
+        """The gradients of the three `heads`, and that of `sinks` if they are trained."""
+
+
+class Attend:
+    """The step from queries, keys and values to (tokens, heads * size), by the fastest kernel."""
+
+    def __init__(self, layout: Layout, rule: Rule, sinks: Tensor | None) -> None:
+        if rule.window is not None and rule.window >= layout.longest:
+            rule = replace(rule, window=None)
+        self.layout, self.rule, self.sinks = layout, rule, sinks
+        self.trained = () if sinks is None else (sinks,)
+
+    def forward(self, heads: Tensors, saved: Saved) -> Tensor:
+        self.shape = len(heads[0]), -1, heads[2].shape[-1]
+        if kernels.widens(heads[0]):
+            return self.forward([x.float() for x in heads], saved).to(heads[0].dtype)
+        self.kernel = self._kernel(heads[0])
+        return self.kernel.forward(heads, self.sinks, saved).flatten(1)
+
+    def backward(self, grad: Tensor, saved: Saved, needs_grad: bool) -> Tensors:
+        if kernels.widens(grad):
+            grads, *grad_sinks = self.backward(grad.float(), saved, needs_grad)
+            return [x.to(grad.dtype) for x in grads], *grad_sinks
+        grads = self.kernel.backward(grad.reshape(self.shape), self.sinks, saved)
+        return grads[: 1 + len(self.trained)]
+
+    def _kernel(self, query: Tensor) -> Kernel:
+        layout, rule, size = self.layout, self.rule, query.shape[-1]
+        if rule.cap or rule.dropout or self.shape[-1] != size:
+            return Tiles(layout, rule)
+        if flash_serves(query.device, query.dtype, size):
+            return Flash(layout.spans, rule)
+        if query.is_cpu and rule.window is None and self.sinks is None:
+            if len(query) * query.numel() <= SMALL_BATCH:
+                return WholeMask(layout, rule.scale)
+            # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.
+            if query.dtype == torch.float32 and layout.longest > SHORT:
+                return Rectangles(layout, rule.scale)
+        return Tiles(layout, rule)
 
 
 def packed_attention(
@@ -87,21 +119,6 @@ def packed_attention(
     return attend(query, key, value, current.layout, rule, s_aux).unsqueeze(0), None
 
 
-def _masked(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
-    """The whole batch in one call of torch's attention."""
-
-    def tree_mask() -> Tensor:
-        slots = torch.arange(len(query))
-        ends, positions = map(torch.from_numpy, (layout.ends, layout.positions))
-        seen = sees(slots[:, None], slots, ends, positions, None)
-        return torch.where(seen, 0.0, -torch.inf).to(query.dtype)
-
-    mask = layout.once((_masked, query.dtype), tree_mask)
-    query, key, value = map(heads_first, (query, key, value))
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-    return tokens_first(mixed)
-
-
 @cache
 def flash_serves(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
@@ -113,53 +130,46 @@ def _gathered(x: Tensor, spans: Spans) -> Tensor:
     return x if spans.key_slots is None else x.index_select(0, spans.key_slots)
 
 
-class _Flash(torch.autograd.Function):
+class Flash:
     """One variable-length kernel. Shared keys are gathered for it twice, and never kept."""
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        spans: Spans,
-        rule: Rule,
-    ) -> Tensor:
-        ctx.spans = spans
-        ctx.sizes = (spans.query_starts, spans.key_starts, spans.most_queries, spans.most_keys)
-        ctx.sizes += (0.0, True)
-        ctx.options = {"scale": rule.scale}
+    def __init__(self, spans: Spans, rule: Rule) -> None:
+        self.spans = spans
+        starts = spans.query_starts, spans.key_starts
+        self.sizes = (*starts, spans.most_queries, spans.most_keys, 0.0, True)
+        self.options = {"scale": rule.scale}
         if rule.window is not None:
-            ctx.options |= {"window_size_left": rule.window - 1, "window_size_right": 0}
+            self.options |= {"window_size_left": rule.window - 1, "window_size_right": 0}
+
+    def forward(self, heads: Tensors, sinks: Tensor | None, saved: Saved) -> Tensor:
+        query, key, value = heads
         # Where keys outnumber queries, this kernel aligns the causal mask at their ends.
-        keys, values = _gathered(key, spans), _gathered(value, spans)
-        result, totals, *ctx.random, _ = aten._flash_attention_forward(
-            query, keys, values, *ctx.sizes, False, **ctx.options
+        keys, values = _gathered(key, self.spans), _gathered(value, self.spans)
+        result, totals, *self.random, _ = aten._flash_attention_forward(
+            query, keys, values, *self.sizes, False, **self.options
         )
         if sinks is not None:  # with these two changed, the stock backward kernel is exact
             result *= torch.sigmoid(totals - sinks[:, None]).t().unsqueeze(-1)
             totals = torch.logaddexp(totals, sinks[:, None].float())
-        ctx.save_for_backward(query, key, value, sinks, result, totals)
+        saved.append((query, key, value, result, totals))
         return result
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, result, totals = ctx.saved_tensors
-        spans = ctx.spans
+    def backward(self, grad: Tensor, sinks: Tensor | None, saved: Saved) -> Tensors:
+        query, key, value, result, totals = saved.pop()
+        spans = self.spans
         inputs = (query, _gathered(key, spans), _gathered(value, spans))
         grad_query, *grads = aten._flash_attention_backward(
-            grad.contiguous(), *inputs, result, totals, *ctx.sizes, *ctx.random, **ctx.options
+            grad.contiguous(), *inputs, result, totals, *self.sizes, *self.random, **self.options
         )
         del inputs
         if spans.key_slots is not None:
             slots, used = spans.key_slots.unsqueeze(1), spans.key_starts[-1]
             grads = [kernels.sum_by_slot(rows, slots, used, key) for rows in grads]
         grad_sinks = None
-        if ctx.needs_input_grad[3]:
+        if sinks is not None and sinks.requires_grad:
             along = (grad.float() * result).sum(-1).t()
             grad_sinks = -(along * (sinks[:, None] - totals).exp()).sum(1).to(sinks.dtype)
-        return grad_query, *grads, grad_sinks, None, None
+        return (grad_query, *grads), grad_sinks
 
 
 def _capped_on_gpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
@@ -180,8 +190,8 @@ def _capped_on_gpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, ru
         return create_block_mask(mask, None, None, len(ends), len(ends), query.device)
 
     mask = layout.once(("flex", rule.window), tree_mask)
-    padded = (F.pad(x, (0, 0, 0, 0, 0, padding)).transpose(0, 1)[None] for x in (query, key, value))
-    return _flex(rule.scale, rule.cap)(*padded, mask)[0].transpose(0, 1)[: len(query)]
+    padded = (heads_first(F.pad(x, (0, 0, 0, 0, 0, padding))) for x in (query, key, value))
+    return tokens_first(_flex(rule.scale, rule.cap)(*padded, mask))[: len(query)]
 
 
 @cache
@@ -191,7 +201,7 @@ def _flex(scale: float, cap: float) -> Any:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return cap * torch.tanh(score / cap)
 
-    def run(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
+    def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
         return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True)
 
-    return torch.compile(run, fullgraph=True)
+    return torch.compile(flex, fullgraph=True)

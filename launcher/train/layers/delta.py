@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.train.layers import kernels
+from launcher.train.layers.chain import run
 from launcher.train.layers.compiler import fused
 from launcher.train.layers.packing import Current, Layout, send
 from launcher.train.layers.projection import Projection
@@ -154,8 +155,8 @@ class DeltaNet:
 
     def __call__(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         module, layout, x = self.module, self.current.layout, hidden_states.squeeze(0)
-        mixed, gates = self.wide(x).split(self.wide.widths, 1)
-        beta, rate = self.per_head(x).float().chunk(2, 1)
+        mixed, gates = run(self.wide, x).split(self.wide.widths, 1)
+        beta, rate = run(self.per_head, x).float().chunk(2, 1)
         decay = -module.A_log.float().exp() * F.softplus(rate + module.dt_bias)
 
         taps = module.conv1d.weight.permute(1, 2, 0).contiguous()
@@ -173,4 +174,4 @@ class DeltaNet:
         sigmoid = getattr(norm, "activation", "silu") == "sigmoid"
         gates = gates.view(result.shape)
         result = _gated_norm(result, gates, norm.weight, norm.variance_epsilon, sigmoid)
-        return self.out(result.flatten(1)).unsqueeze(0)
+        return run(self.out, result.flatten(1)).unsqueeze(0)

@@ -13,7 +13,7 @@ from transformers.masking_utils import create_masks_for_generate
 from launcher.model.skeleton import layers_of
 from launcher.model.traits import Blocks, mixers_of, traits_for
 from launcher.train.layers.delta import DeltaNet
-from launcher.train.layers.fused import Attention, Linear, Mlp
+from launcher.train.layers.fused import Attention, Layer, Linear, Mlp, RmsNorm
 from launcher.train.layers.joined import JoinedAdapters
 from launcher.train.layers.mixers import per_sequence
 from launcher.train.layers.packing import Current
@@ -73,12 +73,15 @@ def block_forwards(model: Any, current: Current) -> Forwards:
     for layer in layers:
         for module in layer.modules():
             if blocks.plain_norms and type(module).__name__.endswith("RMSNorm"):
-                forwards[module] = Norm(module, blocks.norm_offset)
+                forwards[module] = RmsNorm(Norm(module, blocks.norm_offset))
         forwards |= _mlps(layer, blocks, forwards, current if layer is layers[-1] else None)
         attention = getattr(layer, "self_attn", None)
         if blocks.attention and attention is not None:
             norm = _absorbed(layer, blocks.attention_norm, forwards)
-            forwards[attention] = Attention(attention, blocks, norm, current)
+            forwards[attention] = own = Attention(attention, blocks, norm, current)
+            mlp = forwards.get(getattr(layer, blocks.mlp))
+            if blocks.only_adds and own.is_chain and isinstance(mlp, Mlp) and not mlp.last:
+                forwards[layer] = Layer(own, mlp)
         delta = getattr(layer, "linear_attn", None)
         # Where flash-linear-attention is installed, the stock module runs its kernels.
         if delta is not None and not (delta.A_log.is_cuda and find_spec("fla")):
@@ -107,9 +110,9 @@ def _absorbed(layer: Any, name: str | None, forwards: Forwards) -> Norm | None:
     if name is None:
         return None
     module = getattr(layer, name)
-    norm, forwards[module] = forwards[module], _unchanged
-    assert isinstance(norm, Norm)
-    return norm
+    alone, forwards[module] = forwards[module], _unchanged
+    assert isinstance(alone, RmsNorm)
+    return alone.norm
 
 
 def _unchanged(x: Tensor) -> Tensor:

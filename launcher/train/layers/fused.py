@@ -1,20 +1,38 @@
-"""Attention and MLP blocks with the stock modules' weights, and less work and memory.
+"""Layers, attention and MLP blocks with the stock modules' weights, and less work and memory.
 
-Each stands in for one module's forward. The family's own layer still connects them, so residual
-scales, extra norms and experts need nothing here.
+Each stands in for one module's forward. Where a layer does more than add up its two blocks, the
+family's own layer connects them, so residual scales, extra norms and experts need nothing here.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.model.traits import Blocks
-from launcher.train.layers import kernels
-from launcher.train.layers.attention import attend
+from launcher.train.layers.attention import Attend, attend
+from launcher.train.layers.chain import Chain, Residual, Saved, Step, Tensors, Unbatched, run
 from launcher.train.layers.packing import Current
-from launcher.train.layers.projection import Gate, Norm, Projection
+from launcher.train.layers.projection import Gate, Norm, Normalise, Projection
+from launcher.train.layers.rotary import Rotate, Split, SplitAndRotate
 from launcher.train.layers.tiles import Rule
+
+Angles = tuple[Tensor, Tensor]
+
+
+def _on_tokens(hidden_states: Tensor, *steps: Step) -> Tensor:
+    """Steps that act on each token alone, with or without a batch dimension."""
+    batched = hidden_states.dim() == 3 and len(hidden_states) == 1
+    return run((Unbatched if batched else Chain)(*steps), hidden_states)
+
+
+@dataclass
+class RmsNorm:
+    norm: Norm
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return _on_tokens(hidden_states, Normalise(self.norm))
 
 
 class Linear:
@@ -24,7 +42,7 @@ class Linear:
         self.projections = (Projection(module),)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.projections[0](x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        return run(self.projections[0], x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
 
 
 class Mlp:
@@ -33,16 +51,15 @@ class Mlp:
     def __init__(
         self, linears: list[Any], gelu: bool, norm: Norm | None, last: Current | None
     ) -> None:
-        self.up = Projection(*linears[:-1], prelude=norm)
-        self.down = Projection(linears[-1], prelude=Gate(gelu))
-        self.projections, self.last = (self.up, self.down), last
+        up = Projection(*linears[:-1], prelude=norm)
+        self.projections, self.last = (up, Projection(linears[-1], prelude=Gate(gelu))), last
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        x = hidden_states.flatten(0, -2)
         slots = self.last.layout.predicting if self.last else None
         if slots is None:
-            return self.down(self.up(x)).view_as(hidden_states)
-        result = self.down(self.up(x.index_select(0, slots)))
+            return _on_tokens(hidden_states, *self.projections)
+        x = hidden_states.flatten(0, -2)
+        result = _on_tokens(x.index_select(0, slots), *self.projections)
         return torch.zeros_like(x).index_copy_(0, slots, result).view_as(hidden_states)
 
 
@@ -60,7 +77,7 @@ class Attention:
         if hasattr(module, "qkv_proj"):
             self.heads = [config.num_attention_heads, *2 * [config.num_key_value_heads]]
         norms = (getattr(module, name, None) for name in ("q_norm", "k_norm", "v_norm"))
-        self.norms = [x and Norm(x, blocks.norm_offset) for x in norms]
+        self.norms = [[Normalise(Norm(x, blocks.norm_offset))] if x else [] for x in norms]
         window = getattr(config, "sliding_window", None) if blocks.window_in_config else None
         self.rule = Rule(
             module.scaling,
@@ -69,74 +86,90 @@ class Attention:
         )
         self.rotates = getattr(module, "use_rope", True)
         self.sinks = getattr(module, "sinks", None)
+        shares_keys = len(self.heads) < 3 or hasattr(module, "store_full_length_kv")
+        self.is_chain = not (shares_keys or blocks.gated_query or self.rule.cap)
+
+    def steps(self, angles: Angles) -> tuple[Step, ...]:
+        """The whole block, if it `is_chain`."""
+        rotate = self._rotate(*angles)
+        heads: Step
+        if rotate and not any(self.norms):
+            heads = SplitAndRotate(self.heads, rotate[0])
+        else:
+            heads = Split(self.heads, self._head_steps(rotate))
+        return self.inputs, heads, Attend(self.current.layout, self.rule, self.sinks), self.output
 
     def __call__(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        position_embeddings: Angles,
         shared_kv_states: Any = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        module, layout = self.module, self.current.layout
-        heads = self.inputs(hidden_states.squeeze(0)).unflatten(1, (-1, self.size))
-        angles = self._angles(*position_embeddings) if self.rotates else None
+        if self.is_chain:
+            return run(Unbatched(*self.steps(position_embeddings)), hidden_states), None
+        module, steps = self.module, self._head_steps(self._rotate(*position_embeddings))
+        heads = run(self.inputs, hidden_states.squeeze(0)).unflatten(1, (-1, self.size))
+        query, *others = heads.split(self.heads, 1)
         gates = None
-        if angles and not any(self.norms) and not self.blocks.gated_query:
-            query, key, value = _SplitAndRotate.apply(heads, self.heads, *angles)
+        if self.blocks.gated_query:
+            query, gates = query.unflatten(1, (-1, 2)).unbind(2)
+        query = run(steps[0], query)
+        if others:  # without a projection of their own, the values are the keys
+            key, value = run(steps[1], others[0]), run(steps[2], others[-1])
         else:
-            query, *others = heads.split(self.heads, 1)
-            if self.blocks.gated_query:
-                query, gates = query.unflatten(1, (-1, 2)).unbind(2)
-            query = self._prepared(query, self.norms[0], angles)
-            if others:  # without a projection of their own, the values are the keys
-                key = self._prepared(others[0], self.norms[1], angles)
-                value = self._prepared(others[-1], self.norms[2], None)
-            else:
-                key, value = shared_kv_states[module.layer_type]
+            key, value = shared_kv_states[module.layer_type]
         if shared_kv_states is not None and module.store_full_length_kv:
             shared_kv_states[module.layer_type] = key, value
-        mixed = attend(query, key, value, layout, self.rule, self.sinks)
+        mixed = attend(query, key, value, self.current.layout, self.rule, self.sinks)
         if gates is not None:
             mixed = mixed * gates.sigmoid()
-        return self.output(mixed.flatten(1)).unsqueeze(0), None
+        return run(self.output, mixed.flatten(1)).unsqueeze(0), None
 
-    @staticmethod
-    def _prepared(x: Tensor, norm: Norm | None, angles: tuple[Tensor, Tensor] | None) -> Tensor:
-        x = norm(x) if norm else x
-        return _Rotate.apply(x, *angles) if angles else x
+    def _head_steps(self, rotate: list[Rotate]) -> list[Step]:
+        query, key, value = self.norms
+        return [Chain(*query, *rotate), Chain(*key, *rotate), Chain(*value)]
 
-    def _angles(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """In the form that `kernels.rotate` takes, made once for all layers of a kind."""
+    def _rotate(self, cos: Tensor, sin: Tensor) -> list[Rotate]:
+        """The step, unless the layer has no positions. It is made once for all layers of a kind."""
 
-        def make() -> tuple[Tensor, Tensor]:
+        def make() -> list[Rotate]:
             count = cos.shape[-1] // (2 if self.blocks.angles_listed_twice else 1)
             c, s = (x[0, :, None, :count] for x in (cos, sin))
-            return torch.stack([c, c], 2), torch.stack([-s, s], 2)
+            return [Rotate(torch.cat([c, c], 2), torch.cat([-s, s], 2))]
 
         kind = getattr(self.module, "layer_type", None)
-        return self.current.layout.once(("angles", kind), make)
+        return self.current.layout.once((Rotate, kind), make) if self.rotates else []
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
-        return kernels.rotate(x, cos, sin, 1)
+@dataclass
+class Layer:
+    """Attention and then an MLP, each added to its input, as one autograd node."""
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        cos, sin = ctx.angles
-        return kernels.rotate(grad, cos, sin, -1), None, None
+    attention: Attention
+    mlp: Mlp
+
+    def __call__(self, hidden_states: Tensor, position_embeddings: Angles, **_: Any) -> Tensor:
+        return self._run(hidden_states, position_embeddings, *self.mlp.projections)
+
+    def recompute(self, hidden_states: Tensor, position_embeddings: Angles, **_: Any) -> Tensor:
+        """Only for what it saves. That leaves out the last product, about a fifth of the work."""
+        up, down = self.mlp.projections
+        return self._run(hidden_states, position_embeddings, up, _SaveOnly(down))
+
+    def _run(self, hidden_states: Tensor, angles: Angles, *mlp: Any) -> Tensor:
+        blocks = Residual(*self.attention.steps(angles)), Residual(*mlp)
+        return run(Unbatched(*blocks), hidden_states)
 
 
-class _SplitAndRotate(torch.autograd.Function):
-    """Queries and keys turn together, in one pass each way."""
+@dataclass
+class _SaveOnly:
+    projection: Projection
 
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, counts: list[int], cos: Tensor, sin: Tensor) -> Any:
-        ctx.angles = cos, sin
-        return kernels.rotate_and_split(heads, cos, sin, counts[0], counts[1])
+    @property
+    def trained(self) -> Tensors:
+        return self.projection.trained
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return kernels.rotate_back_and_join(*grads, *ctx.angles), None, None, None
+    def forward(self, x: Tensor, saved: Saved) -> Tensor:
+        self.projection.save(x, saved)
+        return x.new_empty(len(x), sum(self.projection.widths))

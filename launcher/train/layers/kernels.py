@@ -69,26 +69,21 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.add_(product(left, right)) if _use_onednn(left) else total.addmm_(left, right)
 
 
-def _inverse_rms(wide: Tensor, eps: Tensor) -> Tensor:
-    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-    return torch.addcmul(eps, length, length, value=1 / wide.shape[-1]).rsqrt_()
-
-
 @fused
-def normalise(x: Tensor, scale: Tensor, eps: Tensor) -> Tensor:
-    """RMS normalisation. `scale` and `eps` are in fp32."""
+def normalise(x: Tensor, scale: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+    """RMS normalisation, and the inverse of each row's RMS. `scale` and `eps` are in fp32."""
     wide = x.float()
-    return (wide * _inverse_rms(wide, eps)).mul_(scale).to(x.dtype)
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    inverse = torch.addcmul(eps, length, length, value=1 / x.shape[-1]).rsqrt_()
+    return (wide * inverse).mul_(scale).to(x.dtype), inverse
 
 
 @fused
 def normalise_backward(
-    grad: Tensor, x: Tensor, scale: Tensor, eps: Tensor, scale_is_trained: bool
+    grad: Tensor, x: Tensor, inverse: Tensor, scale: Tensor, scale_is_trained: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The forward result again, and the gradients of `x` and `scale`."""
-    wide = x.float()
-    inverse = _inverse_rms(wide, eps)
-    unit, scaled = wide * inverse, grad * scale
+    unit, scaled = x * inverse, grad * scale
     grad_scale = (grad * unit).flatten(0, -2).sum(0) if scale_is_trained else None
     along = (scaled * unit).sum(-1, keepdim=True)
     grad_x = scaled.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(inverse)
@@ -119,13 +114,13 @@ def gate_backward(grad: Tensor, joined: Tensor, gelu: bool) -> tuple[Tensor, Ten
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     """Rotary positions on (tokens, heads, size). The gradient is the turn back, with sign -1.
 
-    `cos` and `sin` are (tokens, 1, 2, angles), with the sine negated for a head's first half.
+    `cos` and `sin` are (tokens, 1, turned elements), with the sine negated for the first half.
     """
-    turned = 2 * cos.shape[-1]
-    if turned < x.shape[-1]:
-        return torch.cat([_rotated(x[..., :turned], cos, sin, sign), x[..., turned:]], -1)
-    halves = x.unflatten(-1, (2, -1))
-    return (halves * cos).addcmul_(halves.flip(-2), sin, value=sign).flatten(-2)
+    half = cos.shape[-1] // 2
+    if 2 * half < x.shape[-1]:
+        return torch.cat([_rotated(x[..., : 2 * half], cos, sin, sign), x[..., 2 * half :]], -1)
+    first, second = x.split_with_sizes([half, half], -1)
+    return (x * cos).addcmul_(torch.cat([second, first], -1), sin, value=sign)
 
 
 rotate = fused(_rotated)
@@ -133,18 +128,20 @@ rotate = fused(_rotated)
 
 @fused
 def rotate_and_split(
-    heads: Tensor, cos: Tensor, sin: Tensor, queries: int, keys: int
+    joined: Tensor, cos: Tensor, sin: Tensor, queries: int, keys: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The values are copied, so that `heads` need not be kept."""
-    query, key, value = heads.split([queries, keys, keys], 1)
-    return _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1), value.contiguous()
+    """The values are copied, so that `joined` need not be kept."""
+    heads = joined.view(joined.shape[0], queries + 2 * keys, -1)
+    turned, value = heads.split_with_sizes([queries + keys, keys], 1)
+    query, key = _rotated(turned, cos, sin, 1).split_with_sizes([queries, keys], 1)
+    return query, key, value.contiguous()
 
 
 @fused
 def rotate_back_and_join(
     query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    return torch.cat([_rotated(query, cos, sin, -1), _rotated(key, cos, sin, -1), value], 1)
+    return torch.cat([_rotated(torch.cat([query, key], 1), cos, sin, -1), value], 1).flatten(1)
 
 
 @fused

@@ -11,32 +11,32 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from launcher.train.layers import kernels
+from launcher.train.layers.chain import Saved, Tensors
 from launcher.train.layers.int8 import Int8Linear, Int8Weight
 from launcher.train.layers.joined import JoinedAdapters
 from launcher.train.layers.packing import DoesNotPack
-
-Grads = tuple[Tensor | None, ...]
 
 
 class Prelude(Protocol):
     """What is applied to the input first."""
 
     @property
-    def trained(self) -> tuple[Tensor, ...]: ...
+    def trained(self) -> Tensors: ...
 
-    def forward(self, x: Tensor) -> Tensor: ...
+    def forward(self, x: Tensor) -> tuple[Tensor, Any]:
+        """The result, and a small tensor to keep for the backward pass or None."""
 
-    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+    def backward(self, grad: Tensor, x: Tensor, kept: Any) -> Tensors:
         """The forward result again, then the gradients of `x` and of what is trained."""
 
 
 class Unchanged:
     trained: tuple[Tensor, ...] = ()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return x, None
 
-    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+    def backward(self, grad: Tensor, x: Tensor, kept: None) -> Tensors:
         return x, grad
 
 
@@ -45,10 +45,10 @@ class Gate:
     gelu: bool
     trained: tuple[Tensor, ...] = ()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.gate(x, self.gelu)
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return kernels.gate(x, self.gelu), None
 
-    def backward(self, grad: Tensor, x: Tensor) -> Grads:
+    def backward(self, grad: Tensor, x: Tensor, kept: None) -> Tensors:
         return kernels.gate_backward(grad, x, self.gelu)
 
 
@@ -70,28 +70,32 @@ class Norm:
         scale, eps = self.constants
         return self.weight.float() + self.offset if self.trained else scale, eps
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.normalise(x, *self._scale_and_eps(x))
 
-    def backward(self, grad: Tensor, x: Tensor) -> Grads:
-        grads = kernels.normalise_backward(grad, x, *self._scale_and_eps(x), bool(self.trained))
+    def backward(self, grad: Tensor, x: Tensor, kept: Tensor) -> Tensors:
+        scale, _ = self._scale_and_eps(x)
+        grads = kernels.normalise_backward(grad, x, kept, scale, bool(self.trained))
         return grads[: 2 + len(self.trained)]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """For a norm that no linear layer follows."""
-        return _Normalise.apply(self, x, *self.trained)
 
+@dataclass(frozen=True)
+class Normalise:
+    """A norm that no linear layer follows."""
 
-class _Normalise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, norm: Norm, x: Tensor, *_: Tensor) -> Tensor:
-        ctx.norm = norm
-        ctx.save_for_backward(x)
-        return norm.forward(x)
+    norm: Norm
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        return None, *ctx.norm.backward(grad.contiguous(), *ctx.saved_tensors)[1:]
+    @property
+    def trained(self) -> Tensors:
+        return self.norm.trained
+
+    def forward(self, x: Tensor, saved: Saved) -> Tensor:
+        result, kept = self.norm.forward(x)
+        saved.append((x, kept))
+        return result
+
+    def backward(self, grad: Tensor, saved: Saved, needs_grad: bool) -> Tensors:
+        return self.norm.backward(grad.contiguous(), *saved.pop())[1:]
 
 
 def base_of(linear: Any) -> Any:
@@ -130,25 +134,68 @@ class Projection:
         self.biases = [base.bias for base in bases if base.bias is not None]
         self.int8: Int8Weight | None = None
         self.frozen: Tensor | None = None
-        self.trained: list[Tensor] = []
+        self.parameters: list[Tensor] = []  # those that are trained
         weights = [base.weight for base in bases]
         if isinstance(bases[0], Int8Linear):
             self.int8 = Int8Weight(_stacked(weights), _joined([base.scales for base in bases]))
         elif weights[0].requires_grad:  # the engine owns their memory
-            self.trained = weights + self.biases
+            self.parameters = weights + self.biases
         elif not hasattr(weights[0], "quant_state"):
             self.frozen = _stacked(weights)
         self.adapters = JoinedAdapters(linears) if list(linears) != bases else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        down, up = self.adapters.matrices if self.adapters else (None, None)
-        return _Project.apply(self, x, down, up, *self.prelude.trained, *self.trained)
+    @property
+    def trained(self) -> Tensors:
+        adapters = self.adapters.matrices if self.adapters else ()
+        return *self.prelude.trained, *self.parameters, *adapters
 
-    def weight(self, like: Tensor) -> Tensor:
+    def save(self, source: Tensor, saved: Saved) -> tuple[Tensor, Any]:
+        """All that the backward pass needs. Returns the input, and its product with A."""
+        x, kept = self.prelude.forward(source)
+        down, up = self.adapters.matrices if self.adapters else (None, None)
+        low = None if down is None else kernels.product(x, down.t())
+        saved.append((source, kept, down, up, low))
+        return x, low
+
+    def forward(self, source: Tensor, saved: Saved) -> Tensor:
+        x, low = self.save(source, saved)
+        # The adapters come first, so that the main product adds to them without another pass.
+        start = kernels.product(low, self.adapters.matrices[1].t()) if self.adapters else None
+        if self.int8:
+            output = self.int8.forward(x, start)
+        else:
+            output = kernels.add_product(start, x, self._weight(x).t())
+        return output.add_(_joined(self.biases)) if self.biases else output
+
+    def backward(self, grad: Tensor, saved: Saved, needs_grad: bool) -> Tensors:
+        source, kept, down, up, low = saved.pop()
+        grad = grad.contiguous()
+        grad_low = kernels.product(grad, up) if self.adapters else None
+        if needs_grad or self.prelude.trained:
+            if self.int8:
+                grad_x = self.int8.backward(grad)
+                grad_x = grad_x if grad_low is None else kernels.add_product(grad_x, grad_low, down)
+            else:
+                start = None if grad_low is None else kernels.product(grad_low, down)
+                grad_x = kernels.add_product(start, grad, self._weight(grad))
+                del start
+            x, *grads = self.prelude.backward(grad_x, source, kept)
+            del grad_x
+        else:  # the first layer, above frozen embeddings
+            x, grads = self.prelude.forward(source)[0], [None]
+
+        if self.parameters:
+            grads += kernels.product(grad.t(), x).split(self.widths)
+            grads += grad.sum(0).split(self.widths) if self.biases else []
+        if grad_low is not None:
+            grads += kernels.product(grad_low.t(), x), kernels.product(grad.t(), low)
+        return grads
+
+    def _weight(self, like: Tensor) -> Tensor:
         if self.frozen is not None:
             return self.frozen
-        if self.trained:
-            return _joined(self.trained[: len(self.bases)])
+        if self.parameters:
+            return _joined(self.parameters[: len(self.bases)])
         from bitsandbytes.functional import dequantize_4bit
 
         if like.is_cpu:  # where bitsandbytes cannot write into a given tensor
@@ -159,47 +206,3 @@ class Projection:
         for base, part in zip(self.bases, whole.split(self.widths), strict=True):
             dequantize_4bit(base.weight.data, base.weight.quant_state, out=part)
         return whole.to(like.dtype)
-
-
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, layers: Projection, source: Tensor, down: Any, up: Any, *_: Tensor
-    ) -> Tensor:
-        x = layers.prelude.forward(source)
-        start = low = None
-        if layers.adapters:  # first, so that the main product adds to it without another pass
-            low = kernels.linear(x, down)
-            start = kernels.linear(low, up)
-        if layers.int8:
-            output = layers.int8.forward(x, start)
-        else:
-            output = kernels.add_product(start, x, layers.weight(x).t())
-        ctx.layers = layers
-        ctx.save_for_backward(source, down, up, low)
-        return output.add_(_joined(layers.biases)) if layers.biases else output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
-        layers, (source, down, up, low) = ctx.layers, ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_low = kernels.product(grad, up) if layers.adapters else None
-        if ctx.needs_input_grad[1] or layers.prelude.trained:
-            if layers.int8:
-                grad_x = layers.int8.backward(grad)
-                grad_x = grad_x if grad_low is None else kernels.add_product(grad_x, grad_low, down)
-            else:
-                grad_x = None if grad_low is None else kernels.product(grad_low, down)
-                grad_x = kernels.add_product(grad_x, grad, layers.weight(grad))
-            x, grad_source, *grad_trained = layers.prelude.backward(grad_x, source)
-            del grad_x
-        else:  # the first layer, above frozen embeddings
-            x, grad_source, grad_trained = layers.prelude.forward(source), None, []
-
-        if layers.trained:
-            grad_trained += kernels.product(grad.t(), x).split(layers.widths)
-            grad_trained += grad.sum(0).split(layers.widths) if layers.biases else []
-        grad_down = grad_up = None
-        if grad_low is not None:
-            grad_down, grad_up = kernels.product(grad_low.t(), x), kernels.product(grad.t(), low)
-        return None, grad_source, grad_down, grad_up, *grad_trained

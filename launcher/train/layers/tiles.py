@@ -8,13 +8,13 @@ batch. The backward pass computes the attention weights again, unless they are f
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import batched
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.plan.activations import KEYS_WITH_KEPT_WEIGHTS
+from launcher.train.layers.chain import Saved, Tensors
 from launcher.train.layers.packing import Layout, sees, send
 
 SCORES_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
@@ -68,14 +68,6 @@ def _batches(layout: Layout, query: Tensor, key_heads: int, window: int | None) 
     return batches
 
 
-def attend_by_tiles(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: Layout, rule: Rule
-) -> Tensor:
-    shape = (query.shape[1], key.shape[1], query.dtype, rule.window)
-    batches = layout.once(shape, lambda: _batches(layout, query, key.shape[1], rule.window))
-    return _Tiles.apply(query, key, value, sinks, batches, rule)
-
-
 def _by_key_head(key: Tensor, *tensors: Tensor) -> list[Tensor]:
     """A row for each token and key head. It holds all of the query heads that share that key."""
     return [x.reshape(key.shape[0] * key.shape[1], -1) for x in tensors]
@@ -104,49 +96,44 @@ def _weights(
     return weights.view(scores.shape), slope
 
 
-class _Tiles(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        batches: list[Batch],
-        rule: Rule,
-    ) -> Tensor:
+class Tiles:
+    def __init__(self, layout: Layout, rule: Rule) -> None:
+        self.layout, self.rule = layout, rule
+
+    def forward(self, heads: Tensors, sinks: Tensor | None, saved: Saved) -> Tensor:
+        (query, key, value), layout, rule = heads, self.layout, self.rule
+        kind = (query.shape[1], key.shape[1], query.dtype, rule.window)
+        self.batches = layout.once(kind, lambda: _batches(layout, query, key.shape[1], rule.window))
+        self.shapes = [x.shape for x in heads]
         size, value_size = key.shape[-1], value.shape[-1]
         result = query.new_empty(*query.shape[:2], value_size)
         queries, keys, values, results = _by_key_head(key, query, key, value, result)
-        saved, kept = [], []
-        for batch in batches:
+        few_weights, kept = [], []
+        for batch in self.batches:
             q = _gather(queries, batch.query_rows, batch, size)
             weights, _ = _weights(q, _gather(keys, batch.key_rows, batch, size), sinks, batch, rule)
             few = weights.is_cpu and weights.shape[-1] <= KEYS_WITH_KEPT_WEIGHTS and not rule.cap
-            saved.append(weights if few else None)
+            few_weights.append(weights if few else None)
             if rule.dropout:
                 kept.append(torch.rand_like(weights, dtype=torch.float32) >= rule.dropout)
                 weights = weights * kept[-1] / (1 - rule.dropout)
             mixed = torch.bmm(weights, _gather(values, batch.key_rows, batch, value_size))
             results.index_copy_(0, batch.query_rows, mixed.view(-1, results.shape[1]))
-        ctx.batches, ctx.rule, ctx.shapes = batches, rule, (query.shape, key.shape, value.shape)
-        ctx.save_for_backward(queries, keys, values, sinks, *saved, *kept)
+        saved += (queries, keys, values), few_weights, kept
         return result
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values, sinks, *rest = ctx.saved_tensors
-        saved, kept = rest[: len(ctx.batches)], rest[len(ctx.batches) :]
-        rule, size, value_size = ctx.rule, keys.shape[1], values.shape[1]
+    def backward(self, grad: Tensor, sinks: Tensor | None, saved: Saved) -> Tensors:
+        kept, few_weights, (queries, keys, values) = saved.pop(), saved.pop(), saved.pop()
+        rule, size, value_size = self.rule, keys.shape[1], values.shape[1]
         grads = grad.reshape(len(queries), -1)
         grad_queries = torch.empty_like(queries)
         grad_keys, grad_values = (torch.zeros_like(x, dtype=torch.float32) for x in (keys, values))
-        grad_sinks = torch.zeros_like(sinks) if ctx.needs_input_grad[3] else None
-        for number, batch in enumerate(ctx.batches):
+        grad_sinks = torch.zeros_like(sinks) if sinks is not None and sinks.requires_grad else None
+        for number, batch in enumerate(self.batches):
             q = _gather(queries, batch.query_rows, batch, size)
             k = _gather(keys, batch.key_rows, batch, size)
             g = _gather(grads, batch.query_rows, batch, value_size)
-            weights, slope = saved[number], None
+            weights, slope = few_weights[number], None
             if weights is None:
                 weights, slope = _weights(q, k, sinks, batch, rule)
             grad_weights = torch.bmm(g, _gather(values, batch.key_rows, batch, value_size).mT)
@@ -168,5 +155,5 @@ class _Tiles(torch.autograd.Function):
             grad_k = torch.bmm(grad_scores.mT, q).view(-1, size)
             grad_keys.index_add_(0, batch.key_rows, grad_k.float())
         totals = (grad_queries.mul_(rule.scale), grad_keys.mul_(rule.scale), grad_values)
-        shaped = [x.view(shape).to(grad.dtype) for x, shape in zip(totals, ctx.shapes, strict=True)]
-        return *shaped, grad_sinks, None, None
+        pairs = zip(totals, self.shapes, strict=True)
+        return [x.view(shape).to(grad.dtype) for x, shape in pairs], grad_sinks
