@@ -5,9 +5,9 @@ from pathlib import Path
 
 from launcher.export.destination import differs
 from launcher.files import json_bytes
-from launcher.inference.result import PRIVATE_PROMPTING, Result
-from launcher.model import provenance
+from launcher.inference.result import Result
 from launcher.model.companions import read_companions
+from launcher.model.provenance import WITHHELD
 from launcher.report.card import model_card
 from launcher.tokenizer import Tokenizer
 
@@ -22,23 +22,9 @@ def write_accessories(result: Result, draft: Path, kind: str, model: str | None 
     if not result.tokenizer.files.items() <= Tokenizer.load(draft).files.items():
         raise differs(draft, "the tokenizer")
     if result.provenance.method:
-        _write_provenance(result, draft)
+        withheld = {WITHHELD: True} if result.lacks_system_prompt else {}
+        prompting = asdict(result.prompting) | withheld
+        replace(result.provenance, model=None, prompting=prompting).write_for_upload(draft)
     if result.recipe:
         card = model_card(result.recipe, steps=result.steps, place=kind, model=model)
         (draft / "README.md").write_text(card, "utf-8")
-
-
-def _write_provenance(result: Result, draft: Path) -> None:
-    """launch.json is published with the folder, so it gets no local path and no system prompt."""
-    whole = asdict(result.prompting)
-    entries = [entry | {"system": None} for entry in whole["entries"]]
-    public = whole | {"system": None, "entries": entries}
-    if public != whole:
-        private = draft / PRIVATE_PROMPTING
-        private.parent.mkdir(parents=True)
-        private.write_bytes(json_bytes(whole))
-        private.with_name(".gitignore").write_text("*\n")
-    if public != whole or result.lacks_system_prompt:
-        public["system_withheld"] = True
-    shown = replace(result.provenance, model=None, prompting=public)
-    (draft / provenance.FILE_NAME).write_bytes(shown.to_bytes())

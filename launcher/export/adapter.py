@@ -13,8 +13,9 @@ from launcher.export.destination import Exported, differs, new_folder
 from launcher.export.lora import PREFIX, TOKEN_ROWS, Lora, read_lora
 from launcher.export.weights import base_tensors, finite_as
 from launcher.files import json_bytes
-from launcher.inference.result import PRIVATE_PROMPTING, Result
+from launcher.inference.result import Result
 from launcher.model import adapter as adapters
+from launcher.model.provenance import PRIVATE_PROMPTING
 from launcher.model.writer import write_file
 from launcher.preflight.record import Record, source_changes
 from launcher.run.folder import MERGED_ADAPTER

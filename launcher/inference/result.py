@@ -14,7 +14,7 @@ from launcher.files import read_object
 from launcher.hub import locate
 from launcher.inference.original import base_of, unchanged
 from launcher.model import adapter as adapters
-from launcher.model.provenance import Provenance
+from launcher.model.provenance import WITHHELD, Provenance
 from launcher.model.reading import Damaged, parse_json, read_bytes
 from launcher.recipe import Recipe
 from launcher.recipe.schema import TokenizerSettings
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from launcher.model.shape import ModelShape
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# An export's system prompts. The Hub's client leaves this folder out of every upload.
-PRIVATE_PROMPTING = ".cache/huggingface/prompting.json"
 
 
 @dataclass(frozen=True)
@@ -119,19 +117,17 @@ class Result:
         """The system prompt, the columns and the template's arguments, as in training."""
         from launcher.data import Prompting, trained_prompting
 
-        if stored := self._stored_prompting:
-            return Prompting(**{key: stored[key] for key in stored if key != "system_withheld"})
-        return trained_prompting(self.recipe, None) if self.recipe else Prompting()
+        stored = dict(self.provenance.prompting or {})
+        is_withheld = stored.pop(WITHHELD, False)
+        if self.recipe and (is_withheld or not stored):
+            stated = trained_prompting(self.recipe, None)
+            return replace(stated, **stored | {"system": stated.system, "entries": stated.entries})
+        return Prompting(**stored)
 
     @property
     def lacks_system_prompt(self) -> bool:
-        """Whether this is an uploaded export that was trained with one."""
-        return "system_withheld" in self._stored_prompting
-
-    @cached_property
-    def _stored_prompting(self) -> dict[str, Any]:
-        private = read_object((self.adapter or self.folder) / PRIVATE_PROMPTING)
-        return private or self.provenance.prompting or {}
+        """Whether this is an uploaded result that was trained with one."""
+        return WITHHELD in (self.provenance.prompting or {}) and not self.recipe
 
     @property
     def steps(self) -> int:

@@ -14,7 +14,7 @@ from launcher.files import json_bytes
 from launcher.model.companions import read_companions
 from launcher.model.conversion import Conversion
 from launcher.model.loader import open_folder
-from launcher.model.provenance import FILE_NAME, Provenance
+from launcher.model.provenance import Provenance
 from launcher.model.published import without_quantization
 from launcher.model.weights import DTYPES, LazyTensor
 from launcher.model.writer import write_file, write_shards
@@ -36,6 +36,11 @@ class ResultWriter:
         self.recipe = plan.job.recipe
         self.tokenizer = Tokenizer.load(run.base)
         self.settings = _settings_files(run, plan)
+        recipe, precision = self.recipe, plan.choices.precision
+        prompting = asdict(trained_prompting(recipe, open_data(run.data)))
+        self.provenance = Provenance(
+            recipe.method, precision, recipe.model, prompting, rounds_experts(recipe)
+        )
 
     def write(self, folder: Path | None) -> None:
         """Every rank calls this, since weights may have to be gathered. One has a folder."""
@@ -100,9 +105,6 @@ def _settings_files(run: RunFolder, plan: Plan) -> dict[str, bytes]:
     base, recipe, precision = run.base, plan.job.recipe, plan.choices.precision
     contents = read_companions(base)
     contents |= {path.name: path.read_bytes() for path in base.glob("generation_config.json")}
-    prompting = asdict(trained_prompting(recipe, open_data(run.data)))
-    trained = Provenance(recipe.method, precision, recipe.model, prompting, rounds_experts(recipe))
-    contents[FILE_NAME] = trained.to_bytes()
     if recipe.method == "full":
         config = without_quantization(json.loads((base / "config.json").read_bytes()))
         dtype = str(DTYPES[precision]).removeprefix("torch.")

@@ -51,6 +51,8 @@ class Saver:
         self.result.write(draft)
         save_optimizer(self.engine, draft, skipped_in_a_row)
         if draft:
+            # In one file: a backup that leaves out `.cache` folders must not damage a checkpoint.
+            self.result.provenance.write(draft)
             keep = self.recipe.checkpoint.keep if healthy else len(saved_steps(self.run)) + 1
             seal(self.run, draft, step, max(2, keep))
         self.ranks.wait()
@@ -75,5 +77,6 @@ class Saver:
         with results.saving(self.run, folder, step, **facts) if leads else nullcontext() as draft:
             self.result.write(draft)
             if draft:
+                self.result.provenance.write_for_upload(draft)
                 (draft / "README.md").write_text(model_card(self.recipe, steps=step))
         self.ranks.wait()

@@ -71,6 +71,21 @@ def test_an_export_knows_its_system_prompt_and_an_upload_does_not(tmp_path, laun
         assert launch("chat", kind, *asking, "--system", system)[1] == answer
 
 
+def test_an_upload_of_final_or_best_has_no_system_prompt(tmp_path, launch):
+    system = "secret harbour words"
+    run = train(plain_recipe(tmp_path, method="full", data={"system": system, "eval": 0.2}))
+    asking = ("--prompt", "river", "--max-tokens", 8)
+    for name in ("final", "best"):
+        assert not any(system.encode() in content for content in uploaded(run / name).values())
+        answer = launch("chat", run / name, *asking, "--system", system)[1]
+        assert answer != launch("chat", run / name, *asking, "--system", "")[1]
+        assert launch("chat", shutil.copytree(run / name, name), *asking)[1] == answer
+        for folder in (run / name, Path(name)):
+            shutil.rmtree(folder / ".cache")
+        assert launch("chat", run / name, *asking)[1] == answer  # from the run's recipe
+        assert "--system" in launch("chat", name, *asking)[2]
+
+
 def test_what_has_no_portable_adapter_says_why(tmp_path, launch):
     run = train(plain_recipe(tmp_path / "full", method="full"))
     status, _, error = launch("export", run, "--format", "adapter", "--out", "out")
