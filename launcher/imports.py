@@ -1,9 +1,12 @@
-"""Other libraries: asking for the optional ones, and keeping them offline and quiet."""
+"""Other libraries: asking for the optional ones, and keeping them offline, quick and quiet."""
 
 import atexit
+import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from launcher.errors import LaunchError
@@ -15,6 +18,23 @@ def require(package: str, needed_by: str) -> None:
     """Refuse what needs a missing package. It imports nothing, so it can be called early."""
     if find_spec(package) is None:
         raise LaunchError(f"{needed_by} needs the {package} package. Run `pip install {package}`.")
+
+
+@contextmanager
+def without_gc(*, freeze: bool = False) -> Iterator[None]:
+    """Imports and vocabularies make millions of objects, and collecting them frees nothing.
+
+    With `freeze`, later collections pass over them too. That is for a process of our own.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def keep_imports_offline() -> None:

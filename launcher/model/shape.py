@@ -14,6 +14,7 @@ from typing import Any
 import transformers
 
 from launcher.errors import LaunchError
+from launcher.imports import without_gc
 from launcher.model import skeleton
 from launcher.model.published import (
     Format,
@@ -94,7 +95,7 @@ class ModelShape:
     def has_mixers(self) -> bool:
         return any(mixers_of(layer, self.traits) for layer in self.layer_modules)
 
-    @property
+    @cached_property
     def window(self) -> int:
         """Of the layers with sliding attention. 0 if there are none."""
         slides = not self.layer_types or "sliding_attention" in self.layer_types
@@ -208,6 +209,7 @@ def _why_not_causal(model: Any, has_encoder: bool) -> str | None:
     return None
 
 
+@without_gc()  # the first call imports the model's code
 def model_shape(config: Mapping[str, Any], code: Path | None = None) -> ModelShape:
     """`config` is config.json. `code` is the model's folder, only under `trust_remote_code`."""
     transformers.logging.set_verbosity_error()

@@ -16,7 +16,7 @@ from launcher.dispatch.placement import rank_environment
 from launcher.dispatch.rendezvous import Meeting
 from launcher.dispatch.signals import Signals, die_with_parent, ignore_broken_stderr
 from launcher.errors import RESUMABLE, LaunchError
-from launcher.imports import keep_imports_offline
+from launcher.imports import keep_imports_offline, without_gc
 from launcher.pipeline import ending
 from launcher.pipeline.request import Request
 from launcher.plan.hardware import detect_hardware, worker_environment
@@ -26,7 +26,6 @@ from launcher.run.folder import RunFolder
 from launcher.run.lock import owning
 from launcher.run.state import read_state
 
-LOOP = "launcher.train.loop"
 SHARED_WITHIN = 90  # seconds: NFS may show a client an old folder for a minute
 
 
@@ -41,7 +40,7 @@ def work_for_our_launcher() -> NoReturn:
     link = Link()
 
     def work() -> Outcome:
-        import_module(LOOP)  # while the launcher prepares
+        _import_loop()  # while the launcher prepares
         orders = link.orders()
         recipe, run = Recipe.model_validate(orders["recipe"]), RunFolder(Path(orders["run"]))
         agreed = _agree(Meeting(), recipe, run)
@@ -71,7 +70,7 @@ def work_for_another_launcher(request: Request) -> int:
                         return ending.say_finished_already(run)
                 elif request.looks_finished:
                     return 0
-                import_module(LOOP)
+                _import_loop()
                 agreed = _agree(meeting, recipe, run)
         except KeyboardInterrupt:
             return RESUMABLE
@@ -86,6 +85,11 @@ def work_for_another_launcher(request: Request) -> int:
     destroy_process_group()
     # If another rank exited as resumable, torchrun would end rank 0 and blame that rank.
     return ending.conclude(run, outcome) if first else 0
+
+
+def _import_loop() -> None:
+    with without_gc(freeze=True):
+        import_module("launcher.train.loop")
 
 
 def _prepare(request: Request) -> bool:

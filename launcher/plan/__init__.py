@@ -1,1 +1,1 @@
-"""Hardware, the memory model, and the choices made from them. Nothing here imports torch."""
+"""Hardware, the memory model, and the choices made from them."""

@@ -102,11 +102,6 @@ def activation_bytes(job: Job, choices: Choices) -> tuple[float, float]:
     return kept, max(backward, head)
 
 
-def _slides(job: Job) -> bool:
-    """Whether a window applies, so that a CPU attends by tiles in fp32 too."""
-    return 0 < job.shape.setting("sliding_window") < job.workload.longest
-
-
 def _kept_keys(job: Job) -> float:
     """How many attention weights a query keeps, on average, with the padding of its tile."""
     work = job.workload
@@ -133,9 +128,10 @@ def _kept_per_token(job: Job, choices: Choices, layer: LayerWidths) -> float:
         kept += (layer.norms + layer.normed_heads) * (4 + width)
     if rank and lora.dropout:
         elements += 2 * (6 * shape.hidden + shape.intermediate)
+    slides = 0 < shape.window < job.workload.longest
     if choices.path == "general":  # attention weights, if it is eager
         kept += bool(layer.attention) * shape.heads * job.workload.longest * (4 + width)
-    elif layer.attention and job.device == "cpu" and (width == 2 or _slides(job)):
+    elif layer.attention and job.device == "cpu" and (width == 2 or slides):  # it attends by tiles
         kept += shape.heads * _kept_keys(job) * width
 
     if layer.states and choices.path == "fused":

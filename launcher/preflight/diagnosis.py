@@ -1,6 +1,5 @@
 """Running every check on a model, without writing anything."""
 
-import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.hub import Location, Unavailable, locate
+from launcher.imports import without_gc
 from launcher.model import adapter as adapters
 from launcher.model.config import CONFIG, context_length, import_without_torch, text_values
 from launcher.model.headers import DamagedWeights, TensorInfo
@@ -134,7 +134,7 @@ def inspect(
     """
     findings = Findings()
     try:
-        with _as_refusals(str(model)), _without_gc():
+        with _as_refusals(str(model)), without_gc():
             location = locate(str(model))
             source = FolderFiles.of(location.folder)
             is_adapter = adapters.CONFIG in source and CONFIG not in source
@@ -165,18 +165,6 @@ def inspect_tokenizer(path: str | Path) -> Tokenizer:
 def _naming(model: str, finding: Finding) -> Refused:
     file = finding.file if finding.file == model else f"{model}: {finding.file}"
     return Refused(finding.check, file, finding.message)
-
-
-@contextmanager
-def _without_gc() -> Iterator[None]:
-    """Imports and vocabularies make millions of objects, and collecting them frees nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

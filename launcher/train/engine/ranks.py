@@ -64,8 +64,9 @@ def join_ranks(on_gpu: bool) -> Ranks:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     else:
-        # Else DeepSpeed compiles a shared-memory operator at start. It offers no setting for this.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Else DeepSpeed probes all of its operators, for two seconds, and compiles the one for
+        # shared memory. It offers no setting for this.
+        deepspeed.ops.__compatible_ops__ = {}
     backend = "nccl" if on_gpu else "gloo"
     if not dist.is_initialized():
         dist.init_process_group(backend, timeout=TIMEOUT, device_id=device if on_gpu else None)
