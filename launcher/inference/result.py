@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -121,7 +121,7 @@ class Result:
         is_withheld = stored.pop(WITHHELD, False)
         if self.recipe and (is_withheld or not stored):
             stated = trained_prompting(self.recipe, None)
-            return replace(stated, **stored | {"system": stated.system, "entries": stated.entries})
+            stored = asdict(stated) | stored | {"system": stated.system, "entries": stated.entries}
         return Prompting(**stored)
 
     @property
