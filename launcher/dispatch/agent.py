@@ -6,7 +6,6 @@ Runs the stock launcher in this process, around a rendezvous that listens only w
 import os
 import signal
 import sys
-from collections.abc import Callable
 from importlib import import_module
 
 from launcher.dispatch.rendezvous import is_loopback, keep_on_loopback, serve_store
@@ -21,12 +20,7 @@ def main() -> None:
         sys.exit("The launcher ended before its workers started.")
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it would kill torchrun and not the workers
     with without_gc(freeze=True):
-        start = _set_up()
-    start()
-
-
-def _set_up() -> Callable[[], None]:
-    """Returns the stock launcher's entry point."""
+        import_module("torch")
     _, endpoint, *sys.argv = sys.argv
     host, _, port = endpoint.rpartition(":")
     if is_loopback(host):
@@ -43,8 +37,13 @@ def _set_up() -> Callable[[], None]:
     os.environ |= {"PET_LOG_DIR": os.devnull, "PET_MAX_RESTARTS": "0", "PYTHONSAFEPATH": "1"}
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # a save may outlast 30 s
     if sys.argv[0] == "accelerate":
-        return import_module("accelerate.commands.accelerate_cli").main
-    return import_module("torch.distributed.run").main
+        from accelerate.commands.accelerate_cli import main as accelerate
+
+        accelerate()
+    else:
+        from torch.distributed.run import main as torchrun
+
+        torchrun()
 
 
 if __name__ == "__main__":
