@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from launcher.train.layers.compiler import use_compiler
-from tests.train.harness import plain_recipe, stop_after, train_here
+from tests.train.harness import plain_recipe, stop_after, train_here, train_without_recompiling
 from tests.train.reference import assert_matches_plain_loop
 from tests.train.test_attention import RULES, assert_attention_is_exact
 from tests.train.test_gpu_logic import assert_graphs_change_no_gradient
@@ -77,15 +77,8 @@ def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):
         choices = replace(plan.choices, recomputed_layers=2, offload_activations=True)
         return replace(plan, choices=choices)
 
-    def forbid_compiling():
-        torch.compiler.set_stance("fail_on_recompile")
-        return False
-
     recipe = plain_recipe(tmp_path, train=BF16)
-    try:
-        train_here(recipe, forbid_compiling, offloaded)
-    finally:
-        torch.compiler.set_stance("default")
+    train_without_recompiling(recipe, offloaded)
     assert_matches_plain_loop(recipe, 0.05)
 
 

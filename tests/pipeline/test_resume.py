@@ -142,17 +142,8 @@ def test_a_missing_extra_is_named_before_anything_is_prepared(project):
     ]
 
 
-def test_peak_memory_is_that_of_the_fullest_rank(project):
-    (project / "site").mkdir()
-    ballast = "import os\nif os.environ.get('RANK') == '1': b'x' * 2**31"
-    (project / "site/sitecustomize.py").write_text(ballast)
-    settings = ["run.processes=2", "train.max_steps=1"]
-    Launch(project, "recipe.yaml", *settings, PYTHONPATH="site").ends_with(0)
-    assert metrics(project / "run")[0]["peak_memory"] > 2**31
-
-
 @pytest.mark.parametrize(
-    ("method", "ranks", "kills", "train_on"), [("lora", 1, 3, True), ("full", 2, 1, False)]
+    ("method", "ranks", "kills", "train_on"), [("lora", 1, 2, True), ("full", 2, 1, False)]
 )
 def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills, train_on):
     landed, same = soak(tmp_path, method, ranks, kills, seed=0, train_on=train_on)

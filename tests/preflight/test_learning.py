@@ -9,9 +9,11 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from launcher.preflight import inspect
+from launcher.recipe import load_recipe
 from tests.preflight import cases
 from tests.preflight.helpers import repaired, stock_tokenizer, written
 from tests.preflight.vocabularies import EMBEDDING, HEAD, TURN_END
+from tests.train.harness import train_here
 
 DIALOGUE = [{"role": "user", "content": "where?"}, {"role": "assistant", "content": "the river"}]
 TRAINING = ["train.max_steps=400", "train.global_batch_size=1", "train.learning_rate=2e-3"]
@@ -24,15 +26,16 @@ def base_model(folder, path):
     return written(folder, path)
 
 
-def train(model, run):
+def train(model, run, by_command=False):
     data, recipe = run.with_name("data.jsonl"), run.with_name("recipe.yaml")
     data.write_text((json.dumps({"messages": DIALOGUE}) + "\n") * 4)
     recipe.write_text(
         json.dumps({"model": str(model), "output": str(run), "data": {"path": str(data)}})
     )
-    command = [sys.executable, "-m", "launcher", str(recipe), *TRAINING]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    if by_command:
+        subprocess.run([sys.executable, "-m", "launcher", recipe, *TRAINING], check=True)
+    else:
+        train_here(load_recipe(recipe, TRAINING))
     return run / "final"
 
 
@@ -48,7 +51,7 @@ def assert_answers_and_stops(final):
 
 def test_new_markers_are_learned_the_same_with_or_without_repairing_first(tmp_path):
     source = base_model(cases.template_markers_not_in_vocabulary().folder, tmp_path / "source")
-    alone = train(source, tmp_path / "alone")
+    alone = train(source, tmp_path / "alone", by_command=True)
     after = train(repaired(source, tmp_path / "repaired"), tmp_path / "after")
     for final in (alone, after):
         assert_answers_and_stops(final)

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 
 from launcher.model.shape import shape_of_folder
@@ -72,6 +73,19 @@ def changed(recipe, **sections):
 def stop_after(steps):
     polls = count(1)
     return lambda: next(polls) >= steps
+
+
+def train_without_recompiling(recipe, change=lambda plan: plan):
+    """Fails if a function is compiled after the first step."""
+
+    def forbid_compiling():
+        torch.compiler.set_stance("fail_on_recompile")
+        return False
+
+    try:
+        return train_here(recipe, forbid_compiling, change)
+    finally:
+        torch.compiler.set_stance("default")
 
 
 def lines_of(path):

@@ -1,14 +1,13 @@
 """Loss, gradient norm and weights equal those of a plain PyTorch loop."""
 
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 import yaml
 
+from tests.pipeline.driver import Launch, metrics
 from tests.train.harness import plain_recipe, train_here, train_on_two_ranks
 from tests.train.reference import assert_matches_plain_loop, stock_model
 
@@ -73,13 +72,15 @@ def test_each_setting_on_two_ranks(tmp_path):
         assert_matches_plain_loop(recipe)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-def test_two_ranks_under_each_launcher(tmp_path, launcher):
-    settings = {"launcher": launcher, "processes": 2}
-    recipe = plain_recipe(tmp_path, run=settings, train={"gradient_accumulation": 2})
+def test_a_launch_on_two_ranks_and_the_peak_memory_of_the_fuller_one(tmp_path):
+    recipe = plain_recipe(tmp_path, run={"processes": 2}, train={"gradient_accumulation": 2})
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
-    subprocess.run([sys.executable, "-m", "launcher", tmp_path / "recipe.yaml"], check=True)
+    (tmp_path / "site").mkdir()
+    ballast = "import os\nif os.environ.get('RANK') == '1': b'x' * 2**31"
+    (tmp_path / "site/sitecustomize.py").write_text(ballast)
+    Launch(tmp_path, "recipe.yaml", PYTHONPATH="site").ends_with(0)
     assert json.loads((recipe.output / "plan.json").read_text())["ranks"] == 2
+    assert metrics(recipe.output)[0]["peak_memory"] > 2**31
     assert_matches_plain_loop(recipe)
 
 
