@@ -2,52 +2,64 @@
 
 Usage: python -m benchmarks.host [OTHER_CHECKOUT ...]
 
-Other checkouts, such as a released one, train the same recipes in turn with this one. The
-best of three rounds counts, since other work on a shared machine only ever adds time.
+Other checkouts, such as a released one, train the same recipe. They take turns of a few steps while
+the others are suspended, since a shared machine's speed drifts from minute to minute.
 """
 
-import json
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 import yaml
 
 from benchmarks.shapes import SHAPES, write_model
+from tests.pipeline.driver import Launch, metrics
 from tests.tiny import tiny_data
 
-STEPS, BATCH, ROUNDS = 12, 8, 3
+BATCH, STEPS_A_TURN, TURNS = 8, 3, 12
+ROWS = BATCH * STEPS_A_TURN * 4
 
 
-def milliseconds(checkout: Path, folder: Path, micro_batches: int) -> float:
-    run = folder / "run"
-    train = {"global_batch_size": BATCH, "gradient_accumulation": micro_batches}
-    recipe = {"model": "model", "output": "run", "data": {"path": "data.jsonl"}, "train": train}
+def milliseconds(checkouts: list[Path], folder: Path, micro_batches: int) -> list[float]:
+    train = {"global_batch_size": BATCH, "gradient_accumulation": micro_batches, "epochs": 1000}
+    recipe = {"model": "model", "data": {"path": "data.jsonl"}, "train": train}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    environment = os.environ | {"PYTHONPATH": str(checkout.absolute()), "OMP_NUM_THREADS": "1"}
+    runs = [folder / f"run-{micro_batches}-{number}" for number in range(len(checkouts))]
     command = [sys.executable, "-m", "launcher", "recipe.yaml"]
-    subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    shutil.rmtree(run)
-    step = median(json.loads(line)["seconds"] for line in lines)
-    return 1000 * step / micro_batches / SHAPES["narrow"][1]["num_hidden_layers"]
+    seconds: list[list[float]] = [[] for _ in checkouts]
+    with ExitStack() as running:
+        launches = []
+        for checkout, run in zip(checkouts, runs, strict=True):
+            path = os.fspath(checkout.absolute())
+            launch = Launch(
+                folder, f"output={run}", command=command, PYTHONPATH=path, OMP_NUM_THREADS="1"
+            )
+            launches.append(running.enter_context(launch))
+            launch.until_step(run, 2).workers()[0].suspend()
+        for launch, run, own in list(zip(launches, runs, seconds, strict=True)) * TURNS:
+            first = len(metrics(run)) + 1  # not the step that was suspended
+            (worker,) = launch.workers()
+            worker.resume()
+            launch.until(lambda: len(metrics(run)) >= first + STEPS_A_TURN, pause=0.1)  # noqa: B023
+            worker.suspend()
+            own += [step["seconds"] for step in metrics(run)[first:]]
+    count = micro_batches * SHAPES["narrow"][1]["num_hidden_layers"]
+    return [1000 * median(own) / count for own in seconds]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_model(folder / "model", "narrow")
-        tiny_data(folder / "data.jsonl", STEPS * BATCH)
+        tiny_data(folder / "data.jsonl", ROWS)
         checkouts = [Path(__file__).parents[1], *map(Path, sys.argv[1:])]
         for micro_batches in (1, BATCH):
-            times = [milliseconds(each, folder, micro_batches) for each in checkouts * ROUNDS]
-            for number, checkout in enumerate(checkouts):
-                best = min(times[number :: len(checkouts)])
-                print(f"{BATCH // micro_batches} example(s) at once  {best:5.2f} ms  {checkout}")
+            times = milliseconds(checkouts, folder, micro_batches)
+            for checkout, taken in zip(checkouts, times, strict=True):
+                print(f"{BATCH // micro_batches} example(s) at once  {taken:5.2f} ms  {checkout}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The arithmetic of a layer, forward and backward, as plain functions."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -90,17 +91,21 @@ def normalise_backward(
     return unit.mul_(scale).to(x.dtype), grad_x.to(x.dtype), grad_scale
 
 
+def _halves(x: Tensor) -> Sequence[Tensor]:
+    return x.split_with_sizes(2 * [x.shape[-1] // 2], -1)  # `chunk` goes through more operators
+
+
 @fused
 def gate(joined: Tensor, gelu: bool) -> Tensor:
     """`joined` holds the gates, then the values."""
-    gates, values = joined.chunk(2, 1)
+    gates, values = _halves(joined)
     return (F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)).mul_(values)
 
 
 @fused
 def gate_backward(grad: Tensor, joined: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The forward result again, and the gradient of `joined`."""
-    gates, values = joined.chunk(2, 1)
+    gates, values = _halves(joined)
     if gelu:
         opened = F.gelu(gates, approximate="tanh")
         grad_gates = torch.ops.aten.gelu_backward(grad, gates, approximate="tanh")
@@ -116,10 +121,10 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
 
     `cos` and `sin` are (tokens, 1, turned elements), with the sine negated for the first half.
     """
-    half = cos.shape[-1] // 2
-    if 2 * half < x.shape[-1]:
-        return torch.cat([_rotated(x[..., : 2 * half], cos, sin, sign), x[..., 2 * half :]], -1)
-    first, second = x.split_with_sizes([half, half], -1)
+    turned = cos.shape[-1]
+    if turned < x.shape[-1]:
+        return torch.cat([_rotated(x[..., :turned], cos, sin, sign), x[..., turned:]], -1)
+    first, second = _halves(x)
     return (x * cos).addcmul_(torch.cat([second, first], -1), sin, value=sign)
 
 
