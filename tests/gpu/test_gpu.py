@@ -64,7 +64,9 @@ def test_a_stopped_and_resumed_run_matches_the_plain_loop(tmp_path, name):
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma4", "qwen3_5", "gpt_oss", "lfm2"])
 def test_adapter_gradients_in_bf16(tmp_path, family):
-    assert_adapters_match_peft(tmp_path, family, "bf16", 0.5 if family == "gpt_oss" else 0.2)
+    # gpt-oss's routing flips under rounding, and stock Gemma 4 in bf16 is itself 0.53 from fp32.
+    tolerance = 0.5 if family in ("gpt_oss", "gemma4") else 0.2
+    assert_adapters_match_peft(tmp_path, family, "bf16", tolerance)
 
 
 @pytest.mark.parametrize("recomputed", [0, 1])
