@@ -153,14 +153,14 @@ class Projection:
         """All that the backward pass needs. Returns the input, and its product with A."""
         x, kept = self.prelude.forward(source)
         down, up = self.adapters.matrices if self.adapters else (None, None)
-        low = None if down is None else kernels.product(x, down.t())
+        low = None if down is None else kernels.linear(x, down)
         saved.append((source, kept, down, up, low))
         return x, low
 
     def forward(self, source: Tensor, saved: Saved) -> Tensor:
         x, low = self.save(source, saved)
         # The adapters come first, so that the main product adds to them without another pass.
-        start = kernels.product(low, self.adapters.matrices[1].t()) if self.adapters else None
+        start = kernels.linear(low, self.adapters.matrices[1]) if self.adapters else None
         if self.int8:
             output = self.int8.forward(x, start)
         else:
