@@ -23,7 +23,14 @@ from launcher.model.published import (
     why_untrainable,
     without_quantization,
 )
-from launcher.model.traits import BIDIRECTIONAL, NEEDS_MORE, Traits, mixers_of, traits_for
+from launcher.model.traits import (
+    BIDIRECTIONAL,
+    NEEDS_MORE,
+    Traits,
+    delta_net_of,
+    mixers_of,
+    traits_for,
+)
 
 # Layer types that need no more than a causal mask, or a window besides.
 PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
@@ -94,6 +101,15 @@ class ModelShape:
     @cached_property
     def has_mixers(self) -> bool:
         return any(mixers_of(layer, self.traits) for layer in self.layer_modules)
+
+    @cached_property
+    def has_stock_mixers(self) -> bool:
+        """Whether any mixer runs its own forward on the fused path too."""
+        return any(
+            mixer is not delta_net_of(layer)
+            for layer in self.layer_modules
+            for mixer in mixers_of(layer, self.traits)
+        )
 
     @cached_property
     def window(self) -> int:

@@ -137,6 +137,11 @@ def mixers_of(layer: Any, traits: Traits) -> list[Any]:
     ]
 
 
+def delta_net_of(layer: Any) -> Any:
+    """A layer's gated delta rule, the one mixer with a fused form, or None."""
+    return getattr(layer, "linear_attn", None)
+
+
 class LogitRule(NamedTuple):
     """The head's product is multiplied by `scale`, and then becomes cap * tanh(logit / cap)."""
 

@@ -99,6 +99,8 @@ def activation_bytes(job: Job, choices: Choices) -> tuple[float, float]:
         chunk = min(tokens, choices.head_chunk)
         logit = 2 * width if job.device == "gpu" else 12
         head = chunk * shape.vocabulary * logit + tokens * shape.hidden * (4 + 4 * width)
+    if choices.graphs:  # their memory is theirs alone, and their inputs and results have buffers
+        return kept + width * (job.trained + 2 * tokens * shape.hidden), backward + head
     return kept, max(backward, head)
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +20,7 @@ class Limits:
     keys: int  # the sequences' full lengths, which attention reads
     share_prefixes: bool
     padded: bool
+    sequences: int = 0  # 0 is no limit
 
 
 def sequences_of(examples: Examples, indices: Iterable[int]) -> Group:
@@ -70,7 +71,7 @@ def _among_ranks(group: Group, limits: Limits, ranks: int) -> list[Group]:
     if ranks == 1:
         return [group]
     everything = len(group) * max((len(sequence.ids) for sequence in group), default=0)
-    runs = _Runs(group, limits).evenly(ranks, everything, everything)
+    runs = _Runs(group, replace(limits, sequences=0)).evenly(ranks, everything, everything)
     dealt: list[Group] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for sequence in sorted(group, key=lambda sequence: -len(sequence.ids)):
@@ -86,7 +87,7 @@ class _Runs:
 
     def __init__(self, group: Group, limits: Limits) -> None:
         self.group = group
-        self.padded = limits.padded
+        self.padded, self.most_sequences = limits.padded, limits.sequences or len(group)
         self.lengths = [len(inputs_of(sequence)) for sequence in group]
         self.shared = shared_lengths(group) if limits.share_prefixes else [0] * len(group)
 
@@ -96,7 +97,8 @@ class _Runs:
         for sequence, length, shared in zip(self.group, self.lengths, self.shared, strict=True):
             tokens += width if self.padded else length - shared
             keys += length
-            if not runs or tokens > most_tokens or keys > most_keys:
+            is_over = tokens > most_tokens or keys > most_keys
+            if not runs or is_over or len(runs[-1]) == self.most_sequences:
                 runs.append([])
                 tokens = keys = width = length
             runs[-1].append(sequence)

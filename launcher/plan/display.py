@@ -26,6 +26,8 @@ def show_plan(plan: Plan) -> None:
         f"about {plan.to_json()['gradient_accumulation']} per rank and step",
         "Recomputed": recomputed + (", inputs offloaded" if choices.offload_activations else ""),
     }
+    if choices.graphs:
+        lines["Batches"] += ", replayed as CUDA graphs"
     if hardware.gpus:
         lines["GPU memory"] = _memory(plan.device_memory, hardware.gpu_memory)
     else:

@@ -30,7 +30,8 @@ class Choices:
     micro_batch_keys: int
     head_chunk: int  # target tokens whose logits exist at once
     int8: bool = False  # frozen weights and their products; `precision` is the activations'
-    graph_sizes: tuple[int, ...] = ()  # padded micro-batch lengths that have a CUDA graph
+    graphs: bool = False  # whether the decoder is replayed as CUDA graphs
+    micro_batch_sequences: int = 0  # a limit only with graphs
     optimizer: Optimizer = "adamw"
 
     @property
@@ -40,8 +41,8 @@ class Choices:
 
     @property
     def limits(self) -> Limits:
-        padded = self.path == "general"
-        return Limits(self.micro_batch_tokens, self.micro_batch_keys, self.share_prefixes, padded)
+        sizes, padded = (self.micro_batch_tokens, self.micro_batch_keys), self.path == "general"
+        return Limits(*sizes, self.share_prefixes, padded, self.micro_batch_sequences)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,10 @@
 """How a model's layers are computed: the path, the precision, shared prefixes and compilation."""
 
 import re
-from math import ceil
 from typing import Any
 
 from launcher.errors import LaunchError
-from launcher.plan.activations import activation_bytes
 from launcher.plan.job import Choices, ComputePath, Job, Precision
-from launcher.plan.speed import launch_bound_tokens
 
 # The rates of a classifier's head do not count: a language model has none.
 DROPOUT = re.compile(r"(?!summary|classif|seq_classif).*(drop|dropout|dropout_prob|dropout_rate)")
@@ -18,7 +15,6 @@ SMALLEST_FOR_CPU_BF16 = 2e7
 # Parameters times tokens in a step: about half a minute on a CPU. There, compiling takes a minute
 # or two and saves a tenth of each step, so it does not pay for smaller steps.
 SMALLEST_COMPILED_STEP = 2e12
-GRAPH_COUNT = 16
 LARGEST_FLASH_HEAD = 256
 
 
@@ -102,20 +98,14 @@ def compiles(job: Job) -> bool:
     return job.device == "gpu" or work >= SMALLEST_COMPILED_STEP
 
 
-def graph_sizes(job: Job, choices: Choices, peak: int) -> tuple[int, ...]:
-    """Padded micro-batch lengths to capture as CUDA graphs, where Python would hold the GPU up."""
+def can_use_graphs(job: Job, choices: Choices) -> bool:
+    """A CUDA graph needs fixed shapes throughout, and no choice made on the host."""
     shape = job.shape
-    # A graph needs fixed shapes throughout, and no choice made on the host.
-    fixed = (
-        (job.device, choices.path, choices.precision) == ("gpu", "fused", "bf16")
+    return (
+        (job.device, choices.path, choices.width) == ("gpu", "fused", 2)
         and job.hardware.fast_bf16
-        and not (shape.experts or shape.has_mixers or _dynamic_ropes(job))
-        and not (choices.offload_activations or shape.config.get("attn_logit_softcapping"))
+        and job.recipe.method != "full"
+        and not (shape.experts or shape.has_stock_mixers or _dynamic_ropes(job))
+        and not shape.config.get("attn_logit_softcapping")
         and shape.query_width // shape.heads <= LARGEST_FLASH_HEAD
     )
-    # The graphs' memory is theirs alone, so a batch that none of them holds needs as much again.
-    if not fixed or peak + sum(activation_bytes(job, choices)) > job.hardware.gpu_memory:
-        return ()
-    most = min(choices.micro_batch_tokens, 2 * launch_bound_tokens(job))
-    step = ceil(most / GRAPH_COUNT / 64) * 64
-    return tuple(range(step, ceil(most) + step, step))

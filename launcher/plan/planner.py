@@ -11,6 +11,7 @@ from launcher.errors import LaunchError
 from launcher.model.shape import ModelShape
 from launcher.plan.batching import computed_tokens, divide_step, inputs_of
 from launcher.plan.deepspeed_file import deepspeed_settings
+from launcher.plan.graphs import capacities, most_sequences
 from launcher.plan.hardware import Hardware
 from launcher.plan.job import Choices, ComputePath, Job, Optimizer
 from launcher.plan.memory import (
@@ -21,6 +22,7 @@ from launcher.plan.memory import (
     trains_in_fp32,
 )
 from launcher.plan.path import (
+    can_use_graphs,
     choose_precision,
     expected_path,
     head_chunk,
@@ -92,6 +94,7 @@ class Plan:
             "steps": job.workload.steps,
             **asdict(self.choices),
             "precision": "int8" if self.choices.int8 else self.choices.precision,
+            "graph_sizes": [each.tokens for each in capacities(job, self.choices)],
             "gradient_accumulation": micro_batch_count(job, self.choices),
             "peak_bytes": self.peak,
             "checkpoint_bytes": self.checkpoint_bytes,
@@ -163,7 +166,8 @@ def _settings(job: Job, path: ComputePath | None) -> Iterator[list[Choices]]:
             base = replace(base, zero=2 if job.world_size > 1 else run.zero)
         elif not trains_in_fp32(job.recipe, precision, run.zero):
             base = replace(base, zero=max(run.zero, 1))  # stage 0 sums gradients in 16 bits
-        yield [replace(base, recomputed_layers=count) for count in recomputed]
+        kinds = [base, replace(base, graphs=True)] if can_use_graphs(job, base) else [base]
+        yield [replace(kind, recomputed_layers=count) for count in recomputed for kind in kinds]
         if on_gpu and recomputed[-1]:
             yield [replace(base, recomputed_layers=recomputed[-1], offload_activations=True)]
 
@@ -215,15 +219,18 @@ def _sized(job: Job, choices: Choices, tokens: int) -> Choices:
     work = job.workload
     sharing = work.tokens / (work.tokens - work.shared_tokens) if choices.share_prefixes else 1
     keys = ceil(tokens * sharing * 1.25)
-    return replace(choices, micro_batch_tokens=tokens, micro_batch_keys=keys)
+    sequences = most_sequences(job, tokens) if choices.graphs else 0
+    return replace(
+        choices, micro_batch_tokens=tokens, micro_batch_keys=keys, micro_batch_sequences=sequences
+    )
 
 
 def _shortfall(job: Job, path: ComputePath | None, below: float | None) -> str:
     """What a job needs at the least, and what it has."""
     hardware = job.hardware
     budget = below or hardware.gpu_memory
-    tiers = _settings(job, path)
-    plans = [Plan(job, _sized(job, tier[-1], job.workload.longest)) for tier in tiers]
+    leanest = [replace(tier[-1], graphs=False) for tier in _settings(job, path)]
+    plans = [Plan(job, _sized(job, each, job.workload.longest)) for each in leanest]
     on_device = [plan for plan in plans if plan.peak <= budget or not (hardware.gpus or below)]
     if not on_device:
         where, key = ("GPU", "run.gpu_memory") if hardware.gpus else ("worker", "run.host_memory")

@@ -6,7 +6,8 @@ from launcher.plan.job import Choices, Job
 
 # What starting one more micro-batch costs, in the time of so many tokens.
 MICRO_BATCH_COST = {"cpu": 40, "gpu": 200}
-LAUNCH_SECONDS = 0.002  # for Python to start one layer's kernels, however few the tokens
+LAUNCH_SECONDS = 0.005  # for Python to start one layer's kernels, however few the tokens
+GRAPH_PADDING = 1.03
 # Adding up a whole model's gradients costs more. With offload each crosses the bus twice.
 SUMMING_COST = {"cpu": 20, "gpu": 0, "offloaded": 1500}
 
@@ -16,6 +17,11 @@ def _share_of_a_rank(job: Job, choices: Choices) -> tuple[float, float]:
     work = job.workload
     prefix = work.shared_tokens / max(1, work.sequences - 1) if choices.share_prefixes else 0
     return prefix, max(1, work.tokens - prefix * work.sequences) / job.world_size
+
+
+def own_tokens(job: Job, choices: Choices) -> float:
+    """What a rank computes in a mean step, if it fits one micro-batch."""
+    return sum(_share_of_a_rank(job, choices))
 
 
 def micro_batch_count(job: Job, choices: Choices, load: float = 1) -> int:
@@ -31,7 +37,7 @@ def _passes(job: Job) -> int:
     return 3 if job.recipe.method == "full" else 2
 
 
-def launch_bound_tokens(job: Job) -> float:
+def _launch_bound_tokens(job: Job) -> float:
     """With fewer tokens in a micro-batch, the GPU waits for Python to launch its kernels."""
     per_token = 2 * _passes(job) * job.shape.active_parameters / job.hardware.matmul_rate
     return LAUNCH_SECONDS * job.shape.layers / per_token
@@ -47,10 +53,10 @@ def step_time(job: Job, choices: Choices) -> float:
         if full
         else 0
     )
-    least = launch_bound_tokens(job) if job.device == "gpu" else 0
+    least = _launch_bound_tokens(job) if job.device == "gpu" and not choices.graphs else 0
     times = []
     for load in (2 - job.workload.spread, 1, (1 + job.workload.spread) / 2, job.workload.spread):
         count = micro_batch_count(job, choices, load)
         each = max(least, load * own / count + prefix + MICRO_BATCH_COST[job.device])
         times.append(count * (each * (1 + again) + summing))
-    return sum(times) / len(times)
+    return sum(times) / len(times) * (GRAPH_PADDING if choices.graphs else 1)

@@ -21,6 +21,7 @@ class Workload:
     tokens: float
     shared_tokens: float  # those that a prefix tree does not compute again
     spread: float  # the largest sampled step over the mean one
+    most_sequences: int  # in a sampled step
 
 
 def first_steps(recipe: Recipe, dataset: Dataset, count: int) -> Iterator[Group]:
@@ -42,4 +43,5 @@ def measure_workload(recipe: Recipe, dataset: Dataset) -> Workload:
     sequences, tokens, shared = table.mean(axis=0).tolist()
     spread = max(table[:, 1].max() / tokens, (table[:, 1] - table[:, 2]).max() / (tokens - shared))
     longest = max(part.longest_sequence for part in (dataset.train, dataset.eval) if part)
-    return Workload(steps.total, int(longest), sequences, tokens, shared, float(spread))
+    most = int(table[:, 0].max())
+    return Workload(steps.total, int(longest), sequences, tokens, shared, float(spread), most)

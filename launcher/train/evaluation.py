@@ -11,7 +11,6 @@ from launcher.report.metrics import Reporter, read_evaluations
 from launcher.run.ownership import read_manifest
 from launcher.train.engine.base import Engine
 from launcher.train.engine.ranks import Ranks
-from launcher.train.layers.packing import micro_batch
 from launcher.train.saving import Saver
 from launcher.train.step import Stepper, targets_in
 
@@ -31,7 +30,7 @@ def evaluate(engine: Engine, plan: Plan, ranks: Ranks, examples: Examples) -> fl
         sequences = sequences_of(examples, range(first, min(first + at_once, len(examples))))
         targets += targets_in(sequences)
         for group in divide_step(sequences, limits, ranks.count)[ranks.rank]:
-            total += engine.deepspeed(micro_batch(group, limits, ranks.device))
+            total += engine.deepspeed(engine.objective.micro_batch(group, ranks.device))
     engine.deepspeed.train()
     return ranks.sum([total])[0] / targets
 

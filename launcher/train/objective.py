@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from launcher.model.skeleton import decoder_of, layers_of
 from launcher.model.traits import logit_rule
+from launcher.plan.batching import Group
 from launcher.plan.job import Choices
 from launcher.train.adapters import AdapterBank
 from launcher.train.layers import attention
@@ -26,7 +27,7 @@ from launcher.train.layers.forwards import (
 )
 from launcher.train.layers.graphs import Graphs
 from launcher.train.layers.head import head_loss
-from launcher.train.layers.packing import Current, MicroBatch
+from launcher.train.layers.packing import Current, MicroBatch, micro_batch
 
 
 class Objective(nn.Module):
@@ -80,28 +81,42 @@ class Objective(nn.Module):
             return self._mixers
         return self._mixers | linear_forwards(model, self.dtype, blocks) | blocks
 
+    def micro_batch(self, group: Group, device: torch.device) -> MicroBatch:
+        batch = micro_batch(group, self.choices.limits, device)
+        return self.graphs.fitted(batch) if self.graphs else batch
+
     def forward(self, batch: MicroBatch) -> Tensor:
-        adapters = None if self.adapters is None else self.adapters.to(self.dtype)
         model = self.language_model
         if batch.layout is None:
-            if adapters is not None:
-                self.bank.lend(adapters)
+            self._lend(self.adapters)
             logits = model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1)
             return F.cross_entropy(logits[batch.predictors].float(), batch.labels, reduction="sum")
-        hidden = None
-        if self.graphs and adapters is not None and torch.is_grad_enabled():
-            hidden = self.graphs.replay(adapters, batch)
-        if hidden is None:
-            hidden = self.hidden_states(adapters, batch)
+        if self.graphs and self.adapters is not None and batch.layout.capacity:
+            embedded = model.get_input_embeddings()(batch.ids).squeeze(0)
+            hidden = self.graphs.replay(batch, self.adapters, embedded)
+        else:
+            hidden = self._hidden_states(batch, self.adapters)
         predictors = hidden.index_select(0, batch.predictors)
         head, chunk = model.get_output_embeddings(), self.choices.head_chunk
         return head_loss(head, self.logit_rule, predictors, batch.labels, chunk)
 
-    def hidden_states(self, adapters: Tensor | None, batch: MicroBatch) -> Tensor:
+    def decode(self, batch: MicroBatch, adapters: Tensor, embedded: Tensor) -> Tensor:
+        """What a CUDA graph holds. The embedding is left out: with trained tokens it waits."""
+        embedding = self.language_model.get_input_embeddings()
+        embedding.forward = lambda _: embedded.unsqueeze(0)
+        try:
+            return self._hidden_states(batch, adapters)
+        finally:
+            del embedding.forward
+
+    def _lend(self, adapters: Tensor | None) -> None:
+        if adapters is not None:
+            self.bank.lend(adapters.to(self.dtype))
+
+    def _hidden_states(self, batch: MicroBatch, adapters: Tensor | None) -> Tensor:
         """The decoder's output for a packed batch, as (tokens, width)."""
         assert batch.layout
-        if adapters is not None:
-            self.bank.lend(adapters)
+        self._lend(adapters)
         self.current.layout = batch.layout
         AttentionInterface.register(
             attention.NAME, partial(attention.packed_attention, self.current)

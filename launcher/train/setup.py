@@ -17,7 +17,6 @@ from launcher.train.engine.checkpoint import holds_master_weights, load_optimize
 from launcher.train.engine.lean import LeanEngine
 from launcher.train.engine.ranks import Ranks, supports_fp16
 from launcher.train.engine.zero import ZeroEngine
-from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
 from launcher.train.self_check import Note, settle_path
 from launcher.train.trials import capture_graphs, heaviest_group, needs_trial, settle_memory
@@ -71,7 +70,7 @@ def start_engine(
         engine = ZeroEngine(objective, plan, ranks)
         plan = settle_path(objective, plan, sample, ranks, note)
         if ranks.any(needs_trial(plan)):
-            heaviest = micro_batch(heaviest_group(plan), plan.choices.limits, ranks.device)
+            heaviest = objective.micro_batch(heaviest_group(plan), ranks.device)
             engine.accumulate(heaviest, weight=0.0, is_last=False)
     if checkpoint:
         load_optimizer(engine, checkpoint)

@@ -16,7 +16,7 @@ from launcher.plan.planner import Plan
 from launcher.report.metrics import StepMetrics
 from launcher.train.engine.base import Engine
 from launcher.train.engine.ranks import Ranks
-from launcher.train.layers.packing import MicroBatch, micro_batch
+from launcher.train.layers.packing import MicroBatch
 from launcher.train.schedule import learning_rate
 
 LOWEST_LOSS_SCALE = 2  # DeepSpeed raises on an overflow at 1
@@ -76,10 +76,10 @@ class Stepper:
         return sequences_of(self.examples, self.steps.examples(step))
 
     def _prepare(self, sequences: Group) -> StepInputs:
-        limits, ranks = self.plan.choices.limits, self.ranks
+        limits, ranks, objective = self.plan.choices.limits, self.ranks, self.engine.objective
         shares = divide_step(sequences, limits, ranks.count, self.plan.job.fewest_micro_batches)
         return StepInputs(
-            [micro_batch(group, limits, ranks.device) for group in shares[ranks.rank]],
+            [objective.micro_batch(group, ranks.device) for group in shares[ranks.rank]],
             sum(len(sequence.ids) for sequence in sequences),
             targets_in(sequences),
             sum(computed_tokens(group, limits) for share in shares for group in share),

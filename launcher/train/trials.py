@@ -3,24 +3,22 @@
 import gc
 import resource
 from dataclasses import replace
-from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.plan.batching import Group
-from launcher.plan.path import graph_sizes
+from launcher.plan.graphs import capacities
 from launcher.plan.planner import Plan, replan
 from launcher.train.engine.ranks import Ranks
-from launcher.train.layers.graphs import Capacity, Graphs
-from launcher.train.layers.packing import MicroBatch, micro_batch
+from launcher.train.layers.graphs import Graphs
+from launcher.train.layers.packing import padded_to
 from launcher.train.objective import Objective
 from launcher.train.self_check import Note, all_targets
 
 TIGHTER = 0.9
-# Padding changes the rounding, and through all layers in bf16 that can move a gradient by half.
-GRAPH_TOLERANCE = 0.8
+GRAPH_TOLERANCE = 0.1  # a replay differs only in the order of the backward pass's sums
 # From torch's CPU allocator, oneDNN, cuBLAS, C++, and the CUDA runtime, its driver and Triton.
 OUT_OF_MEMORY = (
     "can't allocate memory",
@@ -50,7 +48,7 @@ def heaviest_group(plan: Plan) -> Group:
         shared = min(longest, keys) - own if choices.share_prefixes else 0
         group.append(np.concatenate([first[: max(0, shared)], tokens(own)]))
         room, keys = room - own, max(1, keys - len(group[-1]))
-    return [all_targets(ids) for ids in group]
+    return [all_targets(ids) for ids in group[: choices.micro_batch_sequences or None]]
 
 
 def needs_trial(plan: Plan) -> bool:
@@ -83,7 +81,7 @@ def _survives(objective: Objective, plan: Plan, device: torch.device) -> bool:
     try:
         engine_bytes = parts["gradients"] + parts["optimizer"] + parts["ZeRO buffers"] // 2
         ballast = torch.empty(engine_bytes, dtype=torch.uint8, device=device)
-        objective(micro_batch(heaviest_group(plan), plan.choices.limits, device)).backward()
+        objective(objective.micro_batch(heaviest_group(plan), device)).backward()
         del ballast
         return True
     except (RuntimeError, MemoryError) as error:
@@ -106,37 +104,43 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def capture_graphs(objective: Objective, plan: Plan, device: torch.device, note: Note) -> Plan:
-    """The plan, with the sizes that now have a CUDA graph."""
-    sizes, choices = graph_sizes(plan.job, plan.choices, plan.peak), plan.choices
-    trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    if not sizes or objective.adapters is None or len(trained) > 1:  # token rows are trained too
+    """The plan, without CUDA graphs if they do not work here. Ranks need not agree on that."""
+    if not plan.choices.graphs:
         return plan
-    work = plan.job.workload
-    keys = choices.share_prefixes * choices.micro_batch_keys / choices.micro_batch_tokens
-    spans = 2 * ceil(work.sequences / plan.job.world_size) + ceil(sizes[-1] / work.longest)
-    capacities = [Capacity(size, ceil(size * keys), spans, work.longest) for size in sizes]
-    adapters = objective.adapters.to(objective.dtype)
-    sample = micro_batch([], choices.limits, device)
-
-    def decoder(adapters: Tensor, batch: MicroBatch) -> Tensor:
-        # Drop the previous views, whose autograd nodes would tie the capture to another stream.
-        objective.bank.lend(adapters.detach())
-        return objective.hidden_states(adapters, batch)
-
-    # Two short sequences that begin alike, so that most of the smallest graph is padding.
-    ids = np.arange(min(24, work.longest), dtype=np.int32)
-    group = [all_targets(ids), all_targets(np.append(ids[:2], ids[:2] + 1))]
-    batch = micro_batch(group, choices.limits, device)
-    expected = torch.autograd.grad(objective(batch), objective.adapters)[0]
-    torch.cuda.empty_cache()
     try:
-        objective.graphs = Graphs(decoder, adapters, sample, capacities)
-        found = torch.autograd.grad(objective(batch), objective.adapters)[0]
-        if (found - expected).norm() <= GRAPH_TOLERANCE * expected.norm():
-            return replace(plan, choices=replace(choices, graph_sizes=sizes))
-        reason = "they change the gradient"
+        reason = _capture(objective, plan, device)
     except RuntimeError as error:  # such as a model's own code that waits for the GPU
         reason = str(error).splitlines()[0]
+    if not reason:
+        return plan
     objective.graphs = None
+    gc.collect()
     note(f"Not using CUDA graphs: {reason}")
-    return plan
+    return replace(plan, choices=replace(plan.choices, graphs=False))
+
+
+def _capture(objective: Objective, plan: Plan, device: torch.device) -> str | None:
+    """Returns what is wrong with the graphs, if anything."""
+    assert objective.adapters is not None
+    sizes, sample = capacities(plan.job, plan.choices), objective.micro_batch([], device)
+    embedded = objective.language_model.get_input_embeddings()(sample.ids)
+    shape = sizes[-1].tokens, embedded.shape[-1]
+    buffers = [
+        objective.adapters.detach().to(objective.dtype, copy=True).requires_grad_(),
+        embedded.new_zeros(shape, requires_grad=embedded.requires_grad),
+        embedded.new_zeros(shape),
+    ]
+    del embedded
+    # Two short sequences that begin alike, so that most of the smallest graph is padding.
+    ids = np.arange(min(24, plan.job.workload.longest), dtype=np.int32)
+    group = [all_targets(ids), all_targets(np.append(ids[:2], ids[:2] + 1))]
+    batch = padded_to(
+        objective.micro_batch(group[: plan.choices.micro_batch_sequences], device), sizes
+    )
+    expected = torch.autograd.grad(objective(batch), objective.adapters)[0]
+    objective.graphs = Graphs(objective.decode, sample, buffers, sizes)
+    gap = (torch.autograd.grad(objective(batch), objective.adapters)[0] - expected).norm()
+    if not gap <= GRAPH_TOLERANCE * expected.norm():
+        return "they change the gradient"
+    del expected
+    return None if _survives(objective, plan, device) else "they take too much memory"

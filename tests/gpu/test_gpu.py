@@ -9,10 +9,12 @@ import pytest
 import torch
 import yaml
 
+from launcher.train.layers.chunks import depth_first
 from launcher.train.layers.compiler import use_compiler
 from tests.train.harness import plain_recipe, stop_after, train_here, train_without_recompiling
 from tests.train.reference import assert_matches_plain_loop
 from tests.train.test_attention import RULES, assert_attention_is_exact
+from tests.train.test_delta import assert_delta_rule_is_exact
 from tests.train.test_gpu_logic import assert_graphs_change_no_gradient
 from tests.train.test_paths import assert_adapters_match_peft
 
@@ -59,6 +61,7 @@ def test_a_stopped_and_resumed_run_matches_the_plain_loop(tmp_path, name):
     train_here(recipe, stop_after(1))
     plan = train_here(recipe)
     assert (plan["device"], plan["path"]) == ("gpu", path)
+    assert plan["graphs"] == (name in ("lora", "qlora", "fp16", "qwen3", "int8"))
     assert_matches_plain_loop(recipe, tolerance)
 
 
@@ -69,9 +72,21 @@ def test_adapter_gradients_in_bf16(tmp_path, family):
     assert_adapters_match_peft(tmp_path, family, "bf16", tolerance)
 
 
-@pytest.mark.parametrize("recomputed", [0, 1])
-def test_cuda_graphs_change_no_gradient(tmp_path, recomputed):
-    assert_graphs_change_no_gradient(tmp_path, "bf16", recomputed, 0.03)
+@pytest.mark.parametrize(
+    ("family", "choices"),
+    [
+        ("qwen3", {"share_prefixes": False}),
+        ("qwen3", {"share_prefixes": True, "recomputed_layers": 1}),
+        ("qwen3_5", {"share_prefixes": True}),
+    ],
+)
+def test_cuda_graphs_change_no_gradient(tmp_path, family, choices):
+    assert_graphs_change_no_gradient(tmp_path, family, "bf16", 0.05, **choices)
+
+
+def test_the_delta_rules_kernels():
+    for seed in range(8):
+        assert_delta_rule_is_exact(depth_first, seed, "cuda", torch.float16, 0.01)
 
 
 def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):

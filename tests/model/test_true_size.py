@@ -13,7 +13,9 @@ from launcher.recipe import load_recipe
 
 GIB = 2**30
 RECIPES = Path(__file__).parents[2] / "recipes"
-CHATS = Workload(1000, 2048, sequences=16, tokens=14000, shared_tokens=50, spread=1.5)
+CHATS = Workload(
+    1000, 2048, sequences=16, tokens=14000, shared_tokens=50, spread=1.5, most_sequences=16
+)
 
 # fmt: off
 # Each recipe's config, and the billions of parameters in its language model.

@@ -1,6 +1,7 @@
 """Splitting loses nothing, keeps to its limits and balances ranks."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +21,7 @@ def test_random_steps_keep_every_sequence_within_the_limits():
         ]
         padded = bool(rng.integers(2))
         limits = Limits(*rng.integers(10, 120, 2).tolist(), not padded and seed % 2, padded)
+        limits = replace(limits, sequences=seed % 5)
         ranks, at_least = rng.integers(1, 5, 2).tolist()
         shares = divide_step(group, limits, ranks, at_least)
         assert len(shares) == ranks
@@ -30,6 +32,7 @@ def test_random_steps_keep_every_sequence_within_the_limits():
         for batch in (batch for batch in batches if len(batch) > 1):
             assert computed_tokens(batch, limits) <= limits.tokens
             assert sum(len(inputs_of(s)) for s in batch) <= limits.keys
+            assert len(batch) <= (limits.sequences or len(group))
 
 
 def test_questions_about_one_document_stay_on_one_rank():

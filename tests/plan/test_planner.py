@@ -24,7 +24,9 @@ CONFIG = {
     "num_attention_heads": 32,
     "vocab_size": 32000,
 }
-ALPACA = Workload(6500, 1400, sequences=8, tokens=1600, shared_tokens=200, spread=1.6)
+ALPACA = Workload(
+    6500, 1400, sequences=8, tokens=1600, shared_tokens=200, spread=1.6, most_sequences=8
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,9 @@ def job(shape, name="llama7b_sft", *overrides, work=ALPACA, gpus=1, card=23.5, h
 
 
 def one_sequence(tokens):
-    return Workload(10, tokens, sequences=1, tokens=tokens, shared_tokens=0, spread=1)
+    return Workload(
+        10, tokens, sequences=1, tokens=tokens, shared_tokens=0, spread=1, most_sequences=1
+    )
 
 
 def test_the_published_parameter_counts(shape):

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.train import trials
-from launcher.train.layers import attention
-from tests.train.harness import plain_recipe, train_here
+from launcher.plan.batching import divide_step, in_order
+from launcher.train import loading, trials
+from launcher.train.layers import attention, graphs
+from tests.train.harness import branching_data, plain_recipe, train_here
+from tests.train.reference import assert_matches_plain_loop
 from tests.train.test_attention import RULES, assert_attention_is_exact
-from tests.train.test_paths import DEVICE, long_group, packed_loss, settled
+from tests.train.test_paths import DEVICE, long_group, settled
 
 
 def each_span(
@@ -71,31 +73,63 @@ def test_spans_sinks_and_shared_keys(name, flash_on_a_cpu):
         assert_attention_is_exact(seed, RULES[name])
 
 
-def assert_graphs_change_no_gradient(folder, precision, recomputed, tolerance):
-    objective, plan, _ = settled(folder, "qwen3", precision=precision)
-    sizes = {"micro_batch_tokens": 400, "micro_batch_keys": 900, "recomputed_layers": recomputed}
+def with_graphs(plan, **sizes):
     job = replace(plan.job, workload=replace(plan.job.workload, longest=160, sequences=8))
-    plan = replace(plan, job=job, choices=replace(plan.choices, share_prefixes=True, **sizes))
+    sizes |= {"micro_batch_tokens": 400, "micro_batch_keys": 900, "micro_batch_sequences": 8}
+    return replace(plan, job=job, choices=replace(plan.choices, graphs=True, **sizes))
+
+
+def assert_graphs_change_no_gradient(folder, family, precision, tolerance, **choices):
+    objective, plan, _ = settled(folder, family, precision=precision)
+    plan = with_graphs(plan, **choices)
     objective.train().follow(plan.choices)
     objective.adapters.data.normal_(std=0.03)
     groups = [long_group(), long_group()[3:], long_group()[-1:], long_group()]
+    groups = [in_order(group, plan.choices.limits) for group in groups]
+    groups = [divide_step(group, plan.choices.limits, 1)[0][0] for group in groups]
+    trained = [x for x in objective.parameters() if x.requires_grad]
 
     def gradients():
-        losses = (packed_loss(objective, plan, group) for group in groups)
-        return torch.stack([torch.autograd.grad(loss, objective.adapters)[0] for loss in losses])
+        batches = [objective.micro_batch(group, DEVICE) for group in groups]
+        assert all(bool(batch.layout.capacity) == bool(objective.graphs) for batch in batches)
+        grads = [torch.autograd.grad(objective(batch), trained) for batch in batches]
+        return [torch.stack(each).flatten(1).float() for each in zip(*grads, strict=True)]
 
-    expected = gradients()
-    assert trials.capture_graphs(objective, plan, DEVICE, pytest.fail).choices.graph_sizes
-    replay = objective.graphs.replay
-    objective.graphs.replay = lambda *inputs: replay(*inputs) + 0  # fails if no graph has room
-    assert ((gradients() - expected).norm(dim=1) < tolerance * expected.norm(dim=1)).all()
+    all_expected = gradients()
+    assert trials.capture_graphs(objective, plan, DEVICE, pytest.fail).choices.graphs
+    for found, expected in zip(gradients(), all_expected, strict=True):
+        assert ((found - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+    return trained
 
 
-def test_padding_to_a_graphs_size_changes_no_gradient(tmp_path, monkeypatch, flash_on_a_cpu):
-    monkeypatch.setattr(trials, "graph_sizes", lambda *_: (64, 256, 448))
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda function, *_, **__: function)
-    assert_graphs_change_no_gradient(tmp_path, "fp32", 1, 1e-4)
+@pytest.fixture
+def graphs_on_a_cpu(monkeypatch, flash_on_a_cpu):
+    """A replay runs the pass again, on the same buffers and tables as a graph would."""
+
+    def rehearse(*passes):
+        for each in passes:
+            each()
+
+    recorder = SimpleNamespace(rehearse=rehearse, record=lambda work: work)
+    monkeypatch.setattr(graphs, "Recorder", lambda: recorder)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_padding_to_a_graphs_size_changes_no_gradient(tmp_path, graphs_on_a_cpu, share):
+    choices = {"share_prefixes": share, "recomputed_layers": int(share)}
+    assert_graphs_change_no_gradient(tmp_path, "qwen3", "fp32", 1e-4, **choices)
+
+
+def test_graphs_pass_a_gradient_to_trained_tokens(tmp_path, graphs_on_a_cpu, monkeypatch):
+    monkeypatch.setattr(loading, "rows_to_train", lambda _: list(range(0, 300, 3)))
+    assert len(assert_graphs_change_no_gradient(tmp_path, "gemma3", "fp32", 1e-4)) > 1
+
+
+def test_a_run_with_graphs_and_evaluation_matches_the_plain_loop(tmp_path, graphs_on_a_cpu):
+    held_out = branching_data(tmp_path / "eval.jsonl", rows=30, seed=1)
+    recipe = plain_recipe(tmp_path, data={"eval": str(held_out)})
+    assert train_here(recipe, change=with_graphs)["graph_sizes"]
+    assert_matches_plain_loop(recipe)
 
 
 @pytest.mark.parametrize(

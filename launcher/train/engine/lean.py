@@ -25,6 +25,8 @@ class LeanEngine(Engine):
         self.adam = ChunkedAdamW(groups, ranks, store, choices.optimizer == "adamw_8bit")
         super().__init__(objective, plan, self.adam)
         self.deepspeed.enable_backward_allreduce = False  # the optimizer reduces the gradients
+        # It frees them too. DeepSpeed would walk every module for that, while the GPU waits.
+        self.deepspeed.zero_grad = lambda: None
         self.loss_scaler = None
         if choices.precision == "fp16":
             self.loss_scaler = DynamicLossScaler(

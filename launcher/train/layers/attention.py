@@ -14,7 +14,7 @@ from launcher.train.layers import kernels
 from launcher.train.layers.chain import Saved, Tensors, run
 from launcher.train.layers.compiler import if_it_compiles
 from launcher.train.layers.flash_cpu import Rectangles, WholeMask, heads_first, tokens_first
-from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, sees, send
+from launcher.train.layers.packing import Current, DoesNotPack, Layout, Spans, sees, send, spans_of
 from launcher.train.layers.tiles import Rule, Tiles
 
 NAME = "launch_packed"
@@ -83,7 +83,7 @@ class Attend:
         if rule.cap or rule.dropout or self.shape[-1] != size:
             return Tiles(layout, rule)
         if flash_serves(query.device, query.dtype, size):
-            return Flash(layout.spans, rule)
+            return Flash(layout.table(spans_of), rule)
         if query.is_cpu and rule.window is None and self.sinks is None:
             if len(query) * query.numel() <= SMALL_BATCH:
                 return WholeMask(layout, rule.scale)

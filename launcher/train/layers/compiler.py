@@ -20,6 +20,10 @@ def use_compiler(enabled: bool) -> None:
     _enabled = enabled
 
 
+def has_compiler() -> bool:
+    return _enabled
+
+
 def if_it_compiles(function: Callable[..., Any], *arguments: Any) -> Any:
     """The result, or None. Compiling needs a C++ compiler, and a card that Triton supports."""
     if not _enabled:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_masks_for_generate
 
 from launcher.model.skeleton import layers_of
-from launcher.model.traits import Blocks, mixers_of, traits_for
+from launcher.model.traits import Blocks, delta_net_of, mixers_of, traits_for
 from launcher.train.layers.delta import DeltaNet
 from launcher.train.layers.fused import Attention, Layer, Linear, Mlp, RmsNorm
 from launcher.train.layers.joined import JoinedAdapters
@@ -82,9 +81,7 @@ def block_forwards(model: Any, current: Current) -> Forwards:
             mlp = forwards.get(getattr(layer, blocks.mlp))
             if blocks.only_adds and own.is_chain and isinstance(mlp, Mlp) and not mlp.last:
                 forwards[layer] = Layer(own, mlp)
-        delta = getattr(layer, "linear_attn", None)
-        # Where flash-linear-attention is installed, the stock module runs its kernels.
-        if delta is not None and not (delta.A_log.is_cuda and find_spec("fla")):
+        if (delta := delta_net_of(layer)) is not None:
             forwards[delta] = DeltaNet(delta, current)
     return forwards
 

@@ -1,90 +1,122 @@
-"""CUDA graphs of the decoder's forward and backward pass, for a few padded sizes.
+"""CUDA graphs of the decoder's forward and backward pass, one pair for each padded size.
 
-A small model's kernels finish faster than Python can start them. A graph starts them all at once.
+A layer's kernels often finish sooner than Python can start them. A graph starts them all at once.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.train.layers.packing import Layout, MicroBatch, Spans, send
+from launcher.plan.graphs import Capacity
+from launcher.train.layers.packing import MicroBatch, padded_to
 
-Decoder = Callable[[Tensor, MicroBatch], Tensor]  # from the adapters and a batch to hidden states
+# From a batch, the adapters and the embedded tokens to the hidden states.
+Decoder = Callable[[MicroBatch, Tensor, Tensor], Tensor]
+Pass = Callable[[], None]
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """What a graph has room for. It is the same for each replay, as are all shapes."""
+class Recorder:
+    """Only one graph runs at a time, so they all share one pool of memory."""
 
-    tokens: int
-    keys: int  # 0 where prefixes are not shared
-    spans: int
-    longest: int
+    def __init__(self) -> None:
+        self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
-    def holds(self, layout: Layout) -> bool:
-        padding, keys = self.tokens - layout.tokens, sum(map(len, layout.paths))
-        spans = len(layout.paths) + -(-padding // self.longest)
-        fits = padding >= 0 and spans <= self.spans and layout.longest <= self.longest
-        return fits and keys + padding <= (self.keys or self.tokens)
+    def rehearse(self, *passes: Pass) -> None:
+        """Compiling, tuning and cuBLAS's set-up for a stream cannot happen within a capture."""
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # a stream cannot use what is cached for another
+        with torch.cuda.stream(self.stream):
+            for each in passes:
+                each()
+        torch.cuda.synchronize()
 
-    def padded(self, batch: MicroBatch) -> tuple[Tensor, ...]:
-        """The spare tokens form sequences of their own, and spare spans are empty."""
-        layout = batch.layout
-        assert layout and batch.positions is not None
-        spare = np.arange(layout.tokens, self.tokens)
-        paths = layout.paths + [
-            spare[n : n + self.longest] for n in range(0, len(spare), self.longest)
-        ]
-        starts = ([0, *(path[-1] + 1 for path in paths)], np.cumsum([0, *map(len, paths)]))
-        slots = np.resize(np.concatenate(paths), self.keys)
-        return (
-            *(F.pad(x, (0, len(spare))) for x in (batch.ids, batch.positions)),
-            *(
-                send(np.pad(x, (0, self.spans - len(paths)), "edge"), layout.device, np.int32)
-                for x in starts
-            ),
-            send(slots, layout.device),
-        )
+    def record(self, work: Pass) -> Pass:
+        graph = torch.cuda.CUDAGraph()
+        # By default, a call from any other thread, such as NCCL's watchdog, would spoil it.
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+class Graph:
+    """Its inputs and result lie in buffers that all graphs share, and so do their gradients."""
+
+    def __init__(self, decoder: Decoder, batch: MicroBatch, buffers: list[Tensor]) -> None:
+        """`buffers` hold the adapters, the embedded tokens and the hidden states."""
+        self.decoder, self.batch = decoder, batch
+        self.wanted = [x.requires_grad for x in buffers[:2]]
+        embedded, self.hidden = (x.detach()[: batch.ids.shape[1]] for x in buffers[1:])
+        self.inputs = buffers[0].detach(), embedded
+        self.forward: Pass = self._forward
+        self.backward: Pass = self._backward
+
+    @torch.enable_grad()
+    def _forward(self) -> None:
+        assert self.batch.layout
+        pairs = zip(self.inputs, self.wanted, strict=True)
+        inputs = [x.detach().requires_grad_(wanted) for x, wanted in pairs]
+        batch = replace(self.batch, layout=replace(self.batch.layout, derived={}))
+        self._pending = self.decoder(batch, *inputs), [x for x in inputs if x.requires_grad]
+        self.hidden.copy_(self._pending[0].detach())
+
+    def _backward(self) -> None:
+        grads = torch.autograd.grad(*self._pending, self.hidden)
+        del self._pending
+        for place, grad in zip(self.inputs, grads, strict=False):
+            place.copy_(grad)
 
 
 class Graphs:
     def __init__(
-        self, decoder: Decoder, adapters: Tensor, sample: MicroBatch, capacities: list[Capacity]
+        self, decoder: Decoder, sample: MicroBatch, buffers: list[Tensor], sizes: list[Capacity]
     ) -> None:
-        """Only one graph runs at a time, so they share their memory. The largest claims it."""
-        pool = torch.cuda.graph_pool_handle()
-        shared = adapters.detach().clone()
-        self.graphs: dict[Capacity, Any] = {}
-        for capacity in sorted(capacities, key=lambda each: -each.tokens):
-            self.graphs[capacity] = torch.cuda.make_graphed_callables(
-                partial(_on_padded, decoder, sample, capacity),
-                (shared.detach().requires_grad_(), *capacity.padded(sample)),
-                num_warmup_iters=1,
-                pool=pool,
-            )
+        self.graphs = {size: Graph(decoder, padded_to(sample, [size]), buffers) for size in sizes}
+        recorder, smallest, largest = Recorder(), self.graphs[sizes[0]], self.graphs[sizes[-1]]
+        recorder.rehearse(smallest.forward, smallest.backward, largest.forward, largest.backward)
+        assert largest.batch.layout
+        self.tables = list(largest.batch.layout.tables)  # those that this model's layers ask for
+        # The largest first, so that the others find room in the memory that it claims.
+        for graph in reversed(self.graphs.values()):
+            self._indices(graph.batch)
+            graph.forward = recorder.record(graph.forward)
+            graph.backward = recorder.record(graph.backward)
 
-    def replay(self, adapters: Tensor, batch: MicroBatch) -> Tensor | None:
-        """The hidden states, or None if no graph has room for the batch."""
+    def fitted(self, batch: MicroBatch) -> MicroBatch:
+        """The batch padded for the smallest graph that holds it, with all that a replay reads."""
+        self._indices(padded := padded_to(batch, self.graphs))
+        return padded
+
+    def replay(self, batch: MicroBatch, adapters: Tensor, embedded: Tensor) -> Tensor:
+        """The hidden states of a `fitted` batch. They last until the next replay."""
+        assert batch.layout and batch.layout.capacity
+        graph = self.graphs[batch.layout.capacity]
+        for place, values in zip(self._indices(graph.batch), self._indices(batch), strict=True):
+            place.copy_(values)
+        return _Replay.apply(graph, adapters, embedded)
+
+    def _indices(self, batch: MicroBatch) -> list[Tensor]:
         assert batch.layout
-        for capacity, graph in reversed(self.graphs.items()):
-            if capacity.holds(batch.layout):
-                return graph(adapters, *capacity.padded(batch))
-        return None
+        tables: Iterable[Any] = [batch.layout.table(*key) for key in self.tables]
+        fields = (batch.ids, batch.positions, *(x for table in tables for x in table))
+        return [x for x in fields if isinstance(x, Tensor)]
 
 
-def _on_padded(
-    decoder: Decoder, sample: MicroBatch, capacity: Capacity, adapters: Tensor, *tensors: Tensor
-) -> Tensor:
-    ids, positions, query_starts, key_starts, slots = tensors
-    longest = min(capacity.longest, capacity.tokens)
-    spans = Spans(query_starts, key_starts, slots if capacity.keys else None, longest, longest)
-    # On the host, attention reads only the longest path and the last slot from a layout.
-    stand_in = np.arange(capacity.tokens - longest, capacity.tokens)
-    layout = Layout([stand_in], ids.device, derived={Spans: spans})
-    return decoder(adapters, replace(sample, ids=ids, positions=positions, layout=layout))
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, *inputs: Tensor) -> Tensor:
+        ctx.graph, ctx.dtypes = graph, [x.dtype for x in inputs]
+        for place, values in zip(graph.inputs, inputs, strict=True):
+            place.copy_(values)
+        graph.forward()
+        return graph.hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        graph = ctx.graph
+        graph.hidden.copy_(grad)
+        graph.backward()
+        triples = zip(graph.inputs, ctx.dtypes, graph.wanted, strict=True)
+        return None, *(x.to(dtype, copy=True) if wanted else None for x, dtype, wanted in triples)

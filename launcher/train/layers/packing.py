@@ -1,16 +1,18 @@
 """A group of sequences as the tensors of one micro-batch."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.data import Sequence
 from launcher.plan.batching import Group, Limits, inputs_of, shared_lengths
+from launcher.plan.graphs import Capacity
 
 # Ranks must take part in the same number of micro-batches. This one has no targets.
 FILLER = Sequence(np.zeros(3, np.int32), np.zeros(3, bool))
@@ -22,8 +24,7 @@ class DoesNotPack(Exception):
     """The model needs something that the packed or the fused path does not offer."""
 
 
-@dataclass(frozen=True)
-class Spans:
+class Spans(NamedTuple):
     """A layout as variable-length flash attention reads it.
 
     Span `i` holds the queries `query_starts[i]:query_starts[i + 1]`. They are the end of a sequence
@@ -48,6 +49,8 @@ class Layout:
     paths: list[np.ndarray]  # for each sequence that adds tokens, the slots of all of its tokens
     device: torch.device
     predicting: Tensor | None = None  # the slots that predict a target, if they are few
+    capacity: Capacity | None = None  # of the CUDA graph that it is padded for
+    tables: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -56,7 +59,7 @@ class Layout:
 
     @cached_property
     def longest(self) -> int:
-        return max(map(len, self.paths))
+        return self.capacity.longest if self.capacity else max(map(len, self.paths))
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -86,20 +89,24 @@ class Layout:
             self.derived[key] = make()
         return self.derived[key]
 
-    @property
-    def spans(self) -> Spans:
-        return self.once(Spans, self._spans)
+    def table[Table: tuple[Any, ...]](self, make: Callable[..., Table], *options: Any) -> Table:
+        """Tensors of indices that follow from the paths. A `capacity` must fix their shapes."""
+        if (key := (make, *options)) not in self.tables:
+            self.tables[key] = make(self, *options)
+        return self.tables[key]
 
-    def _spans(self) -> Spans:
-        key_starts = np.cumsum([0, *map(len, self.paths)])
-        shares = key_starts[-1] > self.tokens
-        return Spans(
-            send(self.starts, self.device, np.int32),
-            send(key_starts, self.device, np.int32),
-            send(np.concatenate(self.paths), self.device) if shares else None,
-            int(np.diff(self.starts).max()),
-            self.longest,
-        )
+
+def spans_of(layout: Layout) -> Spans:
+    slots, most_queries = np.concatenate(layout.paths), int(np.diff(layout.starts).max())
+    starts = [layout.starts, np.cumsum([0, *map(len, layout.paths)])]
+    shares = len(slots) > layout.tokens
+    if capacity := layout.capacity:  # spare spans are empty
+        starts = [np.pad(x, (0, capacity.spans + 1 - len(x)), "edge") for x in starts]
+        slots, shares = np.resize(slots, capacity.keys), capacity.keys > 0
+        most_queries = capacity.longest
+    query_starts, key_starts = (send(x, layout.device, np.int32) for x in starts)
+    key_slots = send(slots, layout.device) if shares else None
+    return Spans(query_starts, key_starts, key_slots, most_queries, layout.longest)
 
 
 def sees(
@@ -156,6 +163,19 @@ def _packed(group: Group, limits: Limits, device: torch.device) -> MicroBatch:
     parts = (np.concatenate(ids)[None], predictors, labels, layout.positions[None])
     packed_ids, sent_predictors, sent_labels, positions = (send(x, device) for x in parts)
     return MicroBatch(packed_ids, sent_predictors, sent_labels, positions, layout)
+
+
+def padded_to(batch: MicroBatch, capacities: Iterable[Capacity]) -> MicroBatch:
+    """To the first capacity that holds it. The spare tokens form sequences of their own."""
+    assert batch.layout and batch.positions is not None
+    paths, tokens = batch.layout.paths, batch.layout.tokens
+    needed = tokens, sum(map(len, paths)), len(paths), batch.layout.longest
+    capacity = next(each for each in capacities if each.holds(*needed))
+    spare, step = np.arange(tokens, capacity.tokens), capacity.longest
+    paths = paths + [spare[n : n + step] for n in range(0, len(spare), step)]
+    ids, positions = (F.pad(x, (0, len(spare))) for x in (batch.ids, batch.positions))
+    layout = Layout(paths, batch.layout.device, capacity=capacity)
+    return replace(batch, ids=ids, positions=positions, layout=layout)
 
 
 def _padded(group: Group, device: torch.device) -> MicroBatch:
