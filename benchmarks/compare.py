@@ -83,7 +83,7 @@ def run_ours(
     if not done:
         return None
     if profile:
-        print((folder / "launch.log").read_text()[-6000:], flush=True)
+        print((folder / "launch.log").read_text()[-8000:], flush=True)
     lines = [json.loads(x) for x in (recipe.output / "metrics.jsonl").read_text().splitlines()]
     losses, seconds, peaks = ([x[key] for x in lines] for key in ("loss", "seconds", "peak_memory"))
     return Result(

@@ -6,7 +6,9 @@ Usage: python -m benchmarks.launch_run JOB.json
 """
 
 import json
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -16,6 +18,7 @@ from time import perf_counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.turns import take_turn
 from launcher.plan.planner import Plan
 from launcher.recipe import Recipe
 from launcher.train.engine.ranks import join_ranks
@@ -48,9 +51,16 @@ def busy_share(steps: Callable[[], object], on_gpu: bool, show: bool) -> float:
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
         steps()
     kind = "self_device_time_total" if on_gpu else "self_cpu_time_total"
-    times = [(getattr(event, kind) / 1e6, event.count, event.key) for event in trace.key_averages()]
+    kernels = defaultdict(list)
+    for event in trace.key_averages():
+        # cuBLAS names a product by its tile sizes, which change with the number of tokens.
+        kernels[re.sub(r"_\d+x\d+\w*_(badd|bz)(_coop.)?", r"_\1", event.key)].append(event)
+    times = [
+        (sum(getattr(x, kind) for x in events) / 1e6, sum(x.count for x in events), name)
+        for name, events in kernels.items()
+    ]
     print(f"The profiled steps take {seconds:.3f} s")
-    for spent, count, name in sorted(times, reverse=True)[: 26 * show]:
+    for spent, count, name in sorted(times, reverse=True)[: 40 * show]:
         print(f"{spent / seconds:6.1%} {count:6} {name[:100]}")
     return sum(spent for spent, _, _ in times) / seconds
 
@@ -58,8 +68,9 @@ def busy_share(steps: Callable[[], object], on_gpu: bool, show: bool) -> float:
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
     recipe = Recipe.model_validate(job["recipe"])
-    run, plan = planned(recipe)
     _, dataset = prepare(recipe)
+    take_turn()
+    run, plan = planned(recipe)
     on_gpu, started = plan.job.device == "gpu", perf_counter()
     ranks = join_ranks(on_gpu)
     engine, plan = start_engine(run, plan, dataset, ranks, print)
@@ -73,6 +84,7 @@ def main() -> None:
         metrics = [{"loss": loss, "seconds": seconds, "peak_memory": peak}]
     else:
         stepper = Stepper(engine, plan, ranks, dataset.train)
+        take_turn(alone=True)
         metrics = [asdict(stepper.train(n + 1)[0]) for n in range(stepper.steps.total)]
         figures["flop"] = [flop(plan, step) for step in metrics]
         if on_gpu or job.get("profile"):

@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.offload [PART ...] [--data ALPACA.json]
 
-card     LLaMA-7B's shape within 24 GB of GPU and 58 GB of host memory. Needs 27 GB of disk.
+card     LLaMA-7B's shape within 24 GB of GPU and 58 GB of host memory. Needs 14 GB of disk.
          Without a GPU it rehearses on a small shape.
 bytes    Peak memory and checkpoint size per parameter, between two sizes of model.
 large    A whole run of 1.5B parameters. Needs 18 GB of memory and 28 GB of disk.
@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.compare import recipe_for, run_ours
+from benchmarks.turns import take_turn
 from launcher.data import open_data
 from launcher.model.shape import model_shape
 from launcher.model.weights import open_tensors
@@ -92,8 +93,9 @@ def card(folder: Path, options: argparse.Namespace) -> None:
         batch,
         method="full",
         train={"precision": "bf16"} if on_gpu else LEAN,
-        run=budget | {"offload": True, "processes": 1},
+        run=budget | {"offload": True, "processes": 1, "link_weights": True},
     )
+    take_turn(alone=True)
     os.environ.update(worker_environment(detect_hardware(recipe)))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     run, plan = planned(recipe)

@@ -16,6 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.turns import take_turn
 from launcher.plan.hardware import peak_host_memory
 
 ON_GPU = torch.cuda.is_available()
@@ -114,6 +115,7 @@ def measure(job: dict, model, setting: dict) -> dict:
 
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
+    take_turn(alone=True)
     if ON_GPU:
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, job["gpu_memory"] / total))

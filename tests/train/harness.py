@@ -102,7 +102,9 @@ def prepare(recipe):
     run.path.mkdir(exist_ok=True)
     diagnosis, dataset = read_sources(recipe, run.data, download_weights=True)
     if not run.base.exists():
-        write_repaired(diagnosis, run.base, used_ids=dataset.used_ids)
+        write_repaired(
+            diagnosis, run.base, used_ids=dataset.used_ids, link_weights=recipe.run.link_weights
+        )
     return run, dataset
 
 
