@@ -91,7 +91,7 @@ def test_the_delta_rules_kernels():
 
 def test_offloaded_activations_and_new_shapes_without_recompiling(tmp_path):
     def offloaded(plan):
-        choices = replace(plan.choices, recomputed_layers=2, offload_activations=True)
+        choices = replace(plan.choices, recomputed_layers=2, offload_activations=True, graphs=False)
         return replace(plan, choices=choices)
 
     recipe = plain_recipe(tmp_path, train=BF16)

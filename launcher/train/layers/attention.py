@@ -80,11 +80,12 @@ class Attend:
 
     def _kernel(self, query: Tensor) -> Kernel:
         layout, rule, size = self.layout, self.rule, query.shape[-1]
-        if rule.cap or rule.dropout or self.shape[-1] != size:
-            return Tiles(layout, rule)
-        if flash_serves(query.device, query.dtype, size):
+        plain = not (rule.cap or rule.dropout) and self.shape[-1] == size
+        if plain and flash_serves(query.device, query.dtype, size):
             return Flash(layout.table(spans_of), rule)
-        if query.is_cpu and rule.window is None and self.sinks is None:
+        if layout.capacity:
+            raise RuntimeError("this model's attention has no kernel with fixed shapes")
+        if plain and query.is_cpu and rule.window is None and self.sinks is None:
             if len(query) * query.numel() <= SMALL_BATCH:
                 return WholeMask(layout, rule.scale)
             # Tiles are faster in bf16, and on short sequences, where they take far fewer calls.

@@ -36,14 +36,15 @@ def if_it_compiles(function: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def fused[Function: Callable[..., Any]](function: Function) -> Function:
+def fused[Function: Callable[..., Any]](function: Function, **gpu_options: Any) -> Function:
     """Compile once for any number of tokens, which is the first size of each matrix argument."""
 
     @cache
-    def compiled() -> Callable[..., Any]:
+    def compiled(on_gpu: bool) -> Callable[..., Any]:
         torch._dynamo.config.recompile_limit = MOST_VARIANTS
         # It first meets the self-check's few tokens, and would shape its sums to suit those.
         options: dict[str, Any] = {"split_reductions": False, "cpp.dynamic_threads": True}
+        options |= gpu_options if on_gpu else {}
         return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     @wraps(function)
@@ -58,7 +59,7 @@ def fused[Function: Callable[..., Any]](function: Function) -> Function:
                     inputs[number] = value = value.detach()
                 if value.dim() > 1 and len(value) > 1:
                     torch._dynamo.maybe_mark_dynamic(value, 0)  # documented, though named private
-        result = if_it_compiles(compiled(), *inputs)
+        result = if_it_compiles(compiled(arguments[0].is_cuda), *inputs)
         return function(*arguments) if result is None else result
 
     return cast(Function, dispatch)

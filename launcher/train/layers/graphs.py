@@ -3,6 +3,7 @@
 A layer's kernels often finish sooner than Python can start them. A graph starts them all at once.
 """
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -24,13 +25,21 @@ class Recorder:
     def __init__(self) -> None:
         self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
-    def rehearse(self, *passes: Pass) -> None:
+    def rehearse(self, *rounds: Pass) -> None:
         """Compiling, tuning and cuBLAS's set-up for a stream cannot happen within a capture."""
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # a stream cannot use what is cached for another
         with torch.cuda.stream(self.stream):
-            for each in passes:
+            for each in rounds:
                 each()
+            # Nor can a wait for the GPU, and torch does not recover from a capture that fails so.
+            before = torch.cuda.get_sync_debug_mode()
+            try:
+                with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+                    torch.cuda.set_sync_debug_mode("error")
+                rounds[0]()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
         torch.cuda.synchronize()
 
     def record(self, work: Pass) -> Pass:
@@ -52,6 +61,10 @@ class Graph:
         self.inputs = buffers[0].detach(), embedded
         self.forward: Pass = self._forward
         self.backward: Pass = self._backward
+
+    def run(self) -> None:
+        self.forward()
+        self.backward()
 
     @torch.enable_grad()
     def _forward(self) -> None:
@@ -75,7 +88,7 @@ class Graphs:
     ) -> None:
         self.graphs = {size: Graph(decoder, padded_to(sample, [size]), buffers) for size in sizes}
         recorder, smallest, largest = Recorder(), self.graphs[sizes[0]], self.graphs[sizes[-1]]
-        recorder.rehearse(smallest.forward, smallest.backward, largest.forward, largest.backward)
+        recorder.rehearse(smallest.run, largest.run)
         assert largest.batch.layout
         self.tables = list(largest.batch.layout.tables)  # those that this model's layers ask for
         # The largest first, so that the others find room in the memory that it claims.

@@ -102,8 +102,7 @@ def gate(joined: Tensor, gelu: bool) -> Tensor:
     return (F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)).mul_(values)
 
 
-@fused
-def gate_backward(grad: Tensor, joined: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+def _gate_backward(grad: Tensor, joined: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The forward result again, and the gradient of `joined`."""
     gates, values = _halves(joined)
     if gelu:
@@ -116,6 +115,11 @@ def gate_backward(grad: Tensor, joined: Tensor, gelu: bool) -> tuple[Tensor, Ten
     return opened.mul_(values), grad_joined
 
 
+# With this setting, one GPU kernel stores each half of the `cat` in its place. Without it, a second
+# kernel computes both halves for every element, and picks one.
+gate_backward = fused(_gate_backward, realize_opcount_threshold=2)
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     """Rotary positions on (tokens, heads, size). The gradient is the turn back, with sign -1.
 
@@ -124,8 +128,13 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     turned = cos.shape[-1]
     if turned < x.shape[-1]:
         return torch.cat([_rotated(x[..., :turned], cos, sin, sign), x[..., turned:]], -1)
-    first, second = _halves(x)
-    return (x * cos).addcmul_(torch.cat([second, first], -1), sin, value=sign)
+    if (
+        torch.compiler.is_compiling()
+    ):  # which makes a flip a mere index; as written, `cat` is faster
+        swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    else:
+        swapped = torch.cat(_halves(x)[::-1], -1)
+    return (x * cos).addcmul_(swapped, sin, value=sign)
 
 
 rotate = fused(_rotated)
