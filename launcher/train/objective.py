@@ -27,7 +27,7 @@ from launcher.train.layers.forwards import (
 )
 from launcher.train.layers.graphs import Graphs
 from launcher.train.layers.head import head_loss
-from launcher.train.layers.packing import Current, MicroBatch, micro_batch
+from launcher.train.layers.packing import Current, Layout, MicroBatch, micro_batch
 
 
 class Objective(nn.Module):
@@ -88,7 +88,7 @@ class Objective(nn.Module):
     def forward(self, batch: MicroBatch) -> Tensor:
         model = self.language_model
         if batch.layout is None:
-            self._lend(self.adapters)
+            self.enter(None, self.adapters)
             logits = model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1)
             return F.cross_entropy(logits[batch.predictors].float(), batch.labels, reduction="sum")
         if self.graphs and self.adapters is not None and batch.layout.capacity:
@@ -109,15 +109,16 @@ class Objective(nn.Module):
         finally:
             del embedding.forward
 
-    def _lend(self, adapters: Tensor | None) -> None:
+    def enter(self, layout: Layout | None, adapters: Tensor | None) -> None:
+        """Give the layers what they need for a micro-batch."""
         if adapters is not None:
             self.bank.lend(adapters.to(self.dtype))
+        if layout:
+            self.current.layout = layout
 
     def _hidden_states(self, batch: MicroBatch, adapters: Tensor | None) -> Tensor:
         """The decoder's output for a packed batch, as (tokens, width)."""
-        assert batch.layout
-        self._lend(adapters)
-        self.current.layout = batch.layout
+        self.enter(batch.layout, adapters)
         AttentionInterface.register(
             attention.NAME, partial(attention.packed_attention, self.current)
         )

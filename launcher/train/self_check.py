@@ -13,15 +13,17 @@ from torch import Tensor
 from launcher.data import Sequence
 from launcher.errors import LaunchError
 from launcher.model.skeleton import decoder_of, layers_of
+from launcher.model.traits import delta_net_of
 from launcher.plan.batching import Group, in_order
-from launcher.plan.job import ComputePath
+from launcher.plan.job import Choices, ComputePath
 from launcher.plan.path import compiles
 from launcher.plan.planner import Plan, replan
 from launcher.train.engine.ranks import Ranks
 from launcher.train.layers import kernels
+from launcher.train.layers.chunks import CHUNK
 from launcher.train.layers.compiler import use_compiler
 from launcher.train.layers.int8 import Int8Linear
-from launcher.train.layers.packing import DoesNotPack, MicroBatch, micro_batch
+from launcher.train.layers.packing import DoesNotPack, MicroBatch, micro_batch, send
 from launcher.train.objective import Objective
 
 Note = Callable[[str], None]
@@ -31,7 +33,10 @@ NEXT_PATH: dict[ComputePath, ComputePath] = {"fused": "packed", "packed": "gener
 TOLERANCES = {"fp32": (1e-3, 1e-2), "bf16": (0.7, 0.2), "fp16": (0.5, 0.15), "int8": (0.5, 0.3)}
 # In 16 bits, rounding sends some tokens to another expert.
 LOOSER_FOR_EXPERTS = (0.7, 0.6)
+# A norm amplifies the rounding of a delta rule's first outputs, which can lie near zero.
+LOOSER_FOR_THE_DELTA_RULE = (0.7, 0.45)
 CHECKED_TOKENS = 16
+SLOW_DECAY = -6  # the logarithm of a rate at which a state outlasts several chunks
 LARGEST_PROBE = 2**26  # elements
 
 
@@ -87,6 +92,8 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
             hidden, results = _head_inputs(objective, batch), _layer_by_layer(objective, batch)
             if fast.path == "packed":
                 _check_isolation(objective, batch)
+            elif fast.path == "fused":
+                _check_recurrence(objective, fast, device)
         except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -103,9 +110,11 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
     if fast.path != "general":
         _check_logits(objective, device)
 
-    whole, each = TOLERANCES["int8" if fast.int8 else fast.precision]
+    whole, each = _tolerances(fast)
     if plan.job.shape.experts and fast.precision != "fp32":
         whole, each = LOOSER_FOR_EXPERTS
+    elif _first_delta_net(objective) and fast.precision != "fp32":
+        whole, each = LOOSER_FOR_THE_DELTA_RULE
 
     def require(name: str, gap: Tensor, truth: Tensor, tolerance: float) -> None:
         if truth.isfinite().all() and not gap <= tolerance:
@@ -119,6 +128,10 @@ def _compare(objective: Objective, plan: Plan, group: Group, device: torch.devic
         floor = 0.01 * max((float(x.norm()) for x in truths.values()), default=0) + 1e-20
         for name, truth in truths.items():
             require(name, (found[name] - truth).norm() / truth.norm().clamp(min=floor), truth, each)
+
+
+def _tolerances(choices: Choices) -> tuple[float, float]:
+    return TOLERANCES["int8" if choices.int8 else choices.precision]
 
 
 @contextmanager
@@ -259,6 +272,43 @@ def _check_isolation(objective: Objective, batch: MicroBatch) -> None:
         grad = torch.autograd.grad(loss, embedded[0])[0].flatten(0, -2).cpu()
         if grad.index_fill(0, own, 0).nan_to_num().any():
             raise DoesNotPack("one of its layers would let examples see each other")
+
+
+def _first_delta_net(objective: Objective) -> Any:
+    return next(filter(None, map(delta_net_of, layers_of(objective.language_model))), None)
+
+
+def _check_recurrence(objective: Objective, fast: Choices, device: torch.device) -> None:
+    """Short examples stay within a chunk, so one delta-rule layer gets a longer, branching pair."""
+    if not (mixer := _first_delta_net(objective)):
+        return
+    ids = np.arange(2 * CHUNK + 9, dtype=np.int32)
+    group = [all_targets(ids), all_targets(np.append(ids[: CHUNK + 9], ids[:CHUNK]))]
+    layout = micro_batch(group, replace(fast.limits, share_prefixes=True), device).layout
+    assert layout
+    random = torch.Generator(device).manual_seed(0)
+    paths = [send(path, device) for path in layout.paths]
+    shapes = (
+        (1, count, objective.config.hidden_size) for count in (layout.tokens, sum(map(len, paths)))
+    )
+    x, weights = (
+        torch.randn(s, generator=random, device=device).to(objective.dtype) for s in shapes
+    )
+    x.requires_grad_()
+    rates, mixer.A_log.data = mixer.A_log.data, torch.full_like(mixer.A_log, SLOW_DECAY)
+    try:
+        objective.enter(layout, objective.adapters)
+        ours = mixer(hidden_states=x)[:, torch.cat(paths)]
+        objective.follow(replace(fast, path="general"))
+        objective.enter(None, objective.adapters)
+        stock = torch.cat([mixer(hidden_states=x[:, path]) for path in paths], 1)
+        results = [(y.detach(), *torch.autograd.grad(y, x, weights)) for y in (ours, stock)]
+    finally:
+        mixer.A_log.data = rates
+    for found, truth in zip(*results, strict=True):
+        gap = (found - truth).float().norm() / truth.float().norm()
+        if truth.isfinite().all() and not gap <= _tolerances(fast)[1]:
+            raise DoesNotPack(f"its linear attention is off by {float(gap):.1e} on long examples")
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from launcher.data import Sequence
 from launcher.errors import LaunchError
 from launcher.model import traits
 from launcher.plan.batching import in_order
-from launcher.train.layers import int8, kernels, projection
+from launcher.train.layers import delta, int8, kernels, projection
 from launcher.train.layers.packing import micro_batch
 from launcher.train.loading import load_objective
 from launcher.train.self_check import settle_path
@@ -169,6 +169,17 @@ def test_the_check_catches_a_wrong_gradient_for_one_adapter(tmp_path, monkeypatc
     monkeypatch.setattr(projection.Projection, "backward", halved)
     _, plan, notes = settled(tmp_path, "qwen3", precision=precision)
     assert plan.choices.path == "packed" and "q_proj.lora_A" in notes[0]
+
+
+def test_the_check_catches_a_state_that_is_lost_between_chunks(tmp_path, monkeypatch):
+    exact = delta._recurrence
+
+    def forgetful(chunks, *tensors):
+        return exact(chunks, *tensors[:6], 0 * tensors[6], tensors[7])
+
+    monkeypatch.setattr(delta, "_recurrence", forgetful)
+    _, plan, notes = settled(tmp_path, "qwen3_5")
+    assert plan.choices.path == "packed" and "on long examples" in notes[0]
 
 
 def test_the_check_catches_a_missing_logit_cap_in_bf16(tmp_path, monkeypatch):

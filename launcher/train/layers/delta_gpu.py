@@ -15,6 +15,7 @@ from torch import Tensor
 
 from launcher.train.layers.chunks import CHUNK, DepthFirst
 from launcher.train.layers.compiler import fused
+from launcher.train.layers.packing import DoesNotPack
 
 COLUMNS = 32  # of the state, in one program
 SMALLEST_BLOCK = 16  # that `tl.dot` takes
@@ -118,10 +119,11 @@ def _start(kernel: Any, chunks: DepthFirst, *tensors: Tensor) -> None:
     count, heads, keys, values = tensors[-1].shape
     blocks = max(SMALLEST_BLOCK, triton.next_power_of_2(keys)), COLUMNS
     grid = count, heads, triton.cdiv(values, COLUMNS)
-    # A second stage would load states before they are stored.
-    kernel[grid](
-        chunks.siblings, chunks.stops, *tensors, CHUNK, keys, values, *blocks, num_stages=1
-    )
+    arguments = chunks.siblings, chunks.stops, *tensors, CHUNK, keys, values, *blocks
+    try:
+        kernel[grid](*arguments, num_stages=1)  # a second stage would load states too early
+    except triton.TritonError as error:
+        raise DoesNotPack("the kernel for its linear attention does not compile here") from error
 
 
 class _Recurrence(torch.autograd.Function):
