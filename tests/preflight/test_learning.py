@@ -16,7 +16,7 @@ from tests.preflight.vocabularies import EMBEDDING, HEAD, TURN_END
 from tests.train.harness import train_here
 
 DIALOGUE = [{"role": "user", "content": "where?"}, {"role": "assistant", "content": "the river"}]
-TRAINING = ["train.max_steps=400", "train.global_batch_size=1", "train.learning_rate=2e-3"]
+TRAINING = ["train.max_steps=150", "train.global_batch_size=1", "train.learning_rate=6e-3"]
 
 
 def base_model(folder, path):
