@@ -48,6 +48,7 @@ def capacities(job: Job, choices: Choices) -> list[Capacity]:
         if size == sizes[-1]:  # it takes whatever the others cannot
             keys, spare = size + max(choices.micro_batch_keys, longest), size
         spans = choices.micro_batch_sequences + ceil(spare / longest)
+        spans = max(spans, 1 + ceil(size / longest))  # each is captured on little but padding
         return Capacity(size, keys * choices.share_prefixes, spans, min(longest, size))
 
     return list(map(capacity, [0, *sizes], sizes))

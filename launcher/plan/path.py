@@ -102,7 +102,7 @@ def can_use_graphs(job: Job, choices: Choices) -> bool:
     """A CUDA graph needs fixed shapes throughout, and no choice made on the host."""
     shape = job.shape
     return (
-        (job.device, choices.path, choices.width) == ("gpu", "fused", 2)
+        (job.device, choices.path, choices.precision) == ("gpu", "fused", "bf16")
         and job.hardware.fast_bf16
         and job.recipe.method != "full"
         and not (shape.experts or shape.has_stock_mixers or _dynamic_ropes(job))

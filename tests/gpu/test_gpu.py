@@ -61,7 +61,7 @@ def test_a_stopped_and_resumed_run_matches_the_plain_loop(tmp_path, name):
     train_here(recipe, stop_after(1))
     plan = train_here(recipe)
     assert (plan["device"], plan["path"]) == ("gpu", path)
-    assert plan["graphs"] == (name in ("lora", "qlora", "fp16", "qwen3", "int8"))
+    assert plan["graphs"] == (name in ("lora", "qlora", "qwen3", "int8"))
     assert_matches_plain_loop(recipe, tolerance)
 
 

@@ -13,8 +13,12 @@ from launcher.plan.planner import replan
 from launcher.plan.workload import Workload
 from launcher.train.layers.chunks import depth_first
 from launcher.train.layers.packing import micro_batch, padded_to, spans_of
+from launcher.train.trials import heaviest_group
 from tests.plan.test_batching import sequence
 from tests.plan.test_planner import CONFIG, job, one_sequence
+
+# As on a GPU, a batch gets no spare tokens until it is padded for a graph.
+DEVICE = torch.device("meta")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ def test_every_micro_batch_has_a_graph_and_usual_ones_little_padding(shape, pref
 
     def padding(steps):
         groups = [group for step in steps for group in divide_step(step, limits, 1)[0]]
-        layouts = [padded_to(micro_batch(x, limits, torch.device("cpu")), sizes) for x in groups]
+        layouts = [padded_to(micro_batch(x, limits, DEVICE), sizes) for x in groups]
         for layout in (batch.layout for batch in layouts):
             fields = *spans_of(layout), *depth_first(layout, 3)
             own = [getattr(field, "shape", field) for field in fields]
@@ -63,3 +67,18 @@ def test_every_micro_batch_has_a_graph_and_usual_ones_little_padding(shape, pref
     # Evaluation data may be of any other kind.
     for start in (0, prefix, prefix + 990):
         padding([16 * random_step(rng, start, 1), random_step(rng, 0, 9999), []])
+
+
+def test_any_workload_has_graphs_that_can_be_captured_and_hold_its_heaviest_batch(shape):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        longest, count = int(2 ** rng.uniform(1, 11)), int(2 ** rng.uniform(0, 7))
+        tokens = count * rng.uniform(1, longest)
+        shared = tokens * rng.choice([0, 0.9]) * (count - 1) / count
+        work = Workload(99, longest, count, tokens, shared, rng.uniform(1, 2), count)
+        plan = replan(on_a_fast_card(job(shape, "llama7b_sft", "run.recompute=0", work=work)))
+        limits, sizes = plan.choices.limits, capacities(plan.job, plan.choices)
+        empty, heaviest = (micro_batch(x, limits, DEVICE) for x in ([], heaviest_group(plan)))
+        for size in sizes:
+            assert padded_to(empty, [size]).ids.shape == (1, size.tokens)
+        assert not sizes or padded_to(heaviest, sizes).layout.capacity
