@@ -155,6 +155,12 @@ class ModelShape:
         return self.heads * (self.setting("qk_head_dim", "head_dim") or self.hidden // self.heads)
 
     @cached_property
+    def largest_head(self) -> int:
+        """Gemma 4's layers differ in it."""
+        modules = (module for layer in self.layer_modules for module in layer.modules())
+        return max((getattr(module, "head_dim", 0) for module in modules), default=0)
+
+    @cached_property
     def key_width(self) -> int:
         return self.query_width * (self.setting("num_key_value_heads") or self.heads) // self.heads
 

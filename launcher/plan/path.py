@@ -107,5 +107,5 @@ def can_use_graphs(job: Job, choices: Choices) -> bool:
         and job.recipe.method != "full"
         and not (shape.experts or shape.has_stock_mixers or _dynamic_ropes(job))
         and not shape.config.get("attn_logit_softcapping")
-        and shape.query_width // shape.heads <= LARGEST_FLASH_HEAD
+        and shape.largest_head <= LARGEST_FLASH_HEAD
     )

@@ -93,7 +93,7 @@ class Stepper:
         # Dropout follows from these three numbers, so a checkpoint needs no random state.
         seeds = np.random.SeedSequence([self.recipe.train.seed, step, self.ranks.rank])
         while True:
-            torch.manual_seed(int(seeds.generate_state(1)[0]))
+            _seed(int(seeds.generate_state(1)[0]), self.ranks.device)
             losses = [engine.accumulate(batch, weight, batch is batches[-1]) for batch in batches]
             values = [torch.stack(losses).sum(), engine.squared_norm(), *meanwhile()]
             summed_losses, squares, *others = self.ranks.gather(values)
@@ -101,6 +101,13 @@ class Stepper:
             grad_norm = engine.update(rate, sum(squares))
             if isfinite(grad_norm) or not _scale_was_too_high(engine, loss):
                 return loss, grad_norm, others
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` takes a millisecond over absent kinds of device, while the GPU waits."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _scale_was_too_high(engine: Engine, loss: float) -> bool:

@@ -37,6 +37,15 @@ def test_graphs_are_used_where_python_would_hold_the_card_up(shape):
     assert not replan(job(shape, gpus=0)).choices.graphs
 
 
+@pytest.mark.parametrize(
+    ("model_type", "graphs"),
+    [("qwen3_5_text", True), ("gemma3_text", True), ("gemma4_text", False), ("qwen3_moe", False)],
+)
+def test_graphs_need_kernels_with_fixed_shapes(model_type, graphs):
+    shape = model_shape({"model_type": model_type, "hidden_size": 1024})
+    assert replan(on_a_fast_card(job(shape))).choices.graphs == graphs
+
+
 def random_step(rng, prefix, scale):
     lengths = 2 + np.minimum(rng.exponential(scale, 16), 998).astype(int)
     return [sequence([*range(prefix), *rng.integers(99, size=length)]) for length in lengths]

@@ -1,6 +1,5 @@
 """The arithmetic of a layer, forward and backward, as plain functions."""
 
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -91,7 +90,7 @@ def normalise_backward(
     return unit.mul_(scale).to(x.dtype), grad_x.to(x.dtype), grad_scale
 
 
-def _halves(x: Tensor) -> Sequence[Tensor]:
+def _halves(x: Tensor) -> tuple[Tensor, ...]:
     return x.split_with_sizes(2 * [x.shape[-1] // 2], -1)  # `chunk` goes through more operators
 
 
