@@ -57,7 +57,8 @@ def test_a_run_with_a_new_token_is_merged(tmp_path, method, model_type):
 @needs_llama_cpp
 def test_smollm2_answers_in_llama_cpp_as_in_transformers(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    short = ["train.max_steps=12", "train.global_batch_size=4", "train.schedule=constant"]
+    short = ["train.max_steps=10", "train.global_batch_size=2", "train.learning_rate=2e-3"]
+    short += ["train.schedule=constant"]
     recipe = load_recipe(ROOT / "recipes/quickstart.yaml", [f"output={tmp_path / 'run'}", *short])
     if any(found.code == "model-unavailable" for found in inspect(recipe.model).findings):
         pytest.skip("SmolLM2 cannot be downloaded")
