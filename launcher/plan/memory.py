@@ -20,6 +20,7 @@ OFFLOAD_STREAMS = 3  # one each to upload, compute and download
 GRADIENT_BYTES_IN_FLIGHT = 512 * MIB
 
 CUDA_CONTEXT = 1024 * MIB  # kernels, cuBLAS and NCCL
+GRAPHS_PER_LAYER = 8 * MIB  # the driver's record of each kernel, at all sizes
 WORKER_PROCESS = {"cpu": 660 * MIB, "gpu": 5120 * MIB}
 IDLE_CUDA_LIBRARIES = 300 * MIB
 COMPILER = 100 * MIB
@@ -63,6 +64,7 @@ def device_memory(job: Job, choices: Choices) -> dict[str, int]:
     process = WORKER_PROCESS["cpu"] + IDLE_CUDA_LIBRARIES * job.hardware.cuda_build
     process += COMPILER * compiles(job)
     fixed = CUDA_CONTEXT if job.device == "gpu" else process
+    fixed += choices.graphs * GRAPHS_PER_LAYER * job.shape.layers
     of_kept, of_passing = ALLOCATOR_SLACK[job.device]
     parts["reserve"] = fixed + of_kept * kept + of_passing * passing
     order = ("weights", "gradients", "optimizer", "activations", "ZeRO buffers", "reserve")

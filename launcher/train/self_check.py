@@ -288,17 +288,14 @@ def _check_recurrence(objective: Objective, fast: Choices, device: torch.device)
     assert layout
     random = torch.Generator(device).manual_seed(0)
     paths = [send(path, device) for path in layout.paths]
-    shapes = (
-        (1, count, objective.config.hidden_size) for count in (layout.tokens, sum(map(len, paths)))
-    )
-    x, weights = (
-        torch.randn(s, generator=random, device=device).to(objective.dtype) for s in shapes
-    )
-    x.requires_grad_()
+    slots, width = torch.cat(paths), objective.config.hidden_size
+    noise = torch.randn(2, 1, len(slots), width, generator=random, device=device)
+    x, weights = noise.to(objective.dtype)
+    x = x[:, : layout.tokens].requires_grad_()
     rates, mixer.A_log.data = mixer.A_log.data, torch.full_like(mixer.A_log, SLOW_DECAY)
     try:
         objective.enter(layout, objective.adapters)
-        ours = mixer(hidden_states=x)[:, torch.cat(paths)]
+        ours = mixer(hidden_states=x)[:, slots]
         objective.follow(replace(fast, path="general"))
         objective.enter(None, objective.adapters)
         stock = torch.cat([mixer(hidden_states=x[:, path]) for path in paths], 1)

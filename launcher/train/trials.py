@@ -132,11 +132,10 @@ def _capture(objective: Objective, plan: Plan, device: torch.device) -> str | No
     ]
     del embedded
     # Two short sequences that begin alike, so that most of the smallest graph is padding.
+    most_sequences = plan.choices.micro_batch_sequences
     ids = np.arange(min(24, plan.job.workload.longest), dtype=np.int32)
     group = [all_targets(ids), all_targets(np.append(ids[:2], ids[:2] + 1)[: len(ids)])]
-    batch = padded_to(
-        objective.micro_batch(group[: plan.choices.micro_batch_sequences], device), sizes
-    )
+    batch = padded_to(objective.micro_batch(group[:most_sequences], device), sizes)
     expected = torch.autograd.grad(objective(batch), objective.adapters)[0]
     objective.graphs = Graphs(objective.decode, sample, buffers, sizes)
     gap = (torch.autograd.grad(objective(batch), objective.adapters)[0] - expected).norm()
