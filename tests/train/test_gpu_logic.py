@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.plan.batching import divide_step, in_order
+from launcher.plan.batching import divide_step
 from launcher.train import loading, trials
 from launcher.train.layers import attention, graphs
 from tests.train.harness import branching_data, plain_recipe, train_here
@@ -85,7 +85,6 @@ def assert_graphs_change_no_gradient(folder, family, precision, tolerance, **cho
     objective.train().follow(plan.choices)
     objective.adapters.data.normal_(std=0.03)
     groups = [long_group(), long_group()[3:], long_group()[-1:], long_group()]
-    groups = [in_order(group, plan.choices.limits) for group in groups]
     groups = [divide_step(group, plan.choices.limits, 1)[0][0] for group in groups]
     trained = [x for x in objective.parameters() if x.requires_grad]
 

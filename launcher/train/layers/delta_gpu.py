@@ -35,6 +35,22 @@ def _tile(
 
 
 @triton.jit
+def _tiles(
+    length: tl.constexpr,
+    keys: tl.constexpr,
+    values: tl.constexpr,
+    key_block: tl.constexpr,
+    value_block: tl.constexpr,
+) -> Any:
+    """This program's blocks of a chunk's keys, values and state."""
+    first = tl.program_id(2) * value_block
+    at_key, is_key = _tile(length, keys, 0, length, key_block)
+    at_value, is_value = _tile(length, values, first, length, value_block)
+    at_state, is_state = _tile(keys, values, first, key_block, value_block)
+    return at_key, is_key, at_value, is_value, at_state, is_state
+
+
+@triton.jit
 def _forward(
     siblings: tl.tensor,
     stops: tl.tensor,
@@ -50,10 +66,10 @@ def _forward(
     key_block: tl.constexpr,
     value_block: tl.constexpr,
 ) -> None:
-    head, heads, first = tl.program_id(1), tl.num_programs(1), tl.program_id(2) * value_block
-    at_key, is_key = _tile(length, keys, 0, length, key_block)
-    at_value, is_value = _tile(length, values, first, length, value_block)
-    at_state, is_state = _tile(keys, values, first, key_block, value_block)
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    at_key, is_key, at_value, is_value, at_state, is_state = _tiles(
+        length, keys, values, key_block, value_block
+    )
     state = tl.zeros((key_block, value_block), tl.float32)
     for chunk in range(tl.program_id(0).to(tl.int64), tl.load(stops + tl.program_id(0))):
         own, sibling = chunk * heads + head, tl.load(siblings + chunk)
@@ -87,10 +103,10 @@ def _backward(
     value_block: tl.constexpr,
 ) -> None:
     """It completes `grad_written`, and leaves in `grad_states` that of each chunk's last state."""
-    head, heads, first = tl.program_id(1), tl.num_programs(1), tl.program_id(2) * value_block
-    at_key, is_key = _tile(length, keys, 0, length, key_block)
-    at_value, is_value = _tile(length, values, first, length, value_block)
-    at_state, is_state = _tile(keys, values, first, key_block, value_block)
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    at_key, is_key, at_value, is_value, at_state, is_state = _tiles(
+        length, keys, values, key_block, value_block
+    )
     grad, stop = tl.zeros((key_block, value_block), tl.float32), tl.load(stops + tl.program_id(0))
     for count in range(stop - tl.program_id(0)):
         chunk = stop - 1 - count

@@ -127,9 +127,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     turned = cos.shape[-1]
     if turned < x.shape[-1]:
         return torch.cat([_rotated(x[..., :turned], cos, sin, sign), x[..., turned:]], -1)
-    if (
-        torch.compiler.is_compiling()
-    ):  # which makes a flip a mere index; as written, `cat` is faster
+    # Compiled, a flip is a mere index. Otherwise `cat` is faster.
+    if torch.compiler.is_compiling():
         swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
     else:
         swapped = torch.cat(_halves(x)[::-1], -1)
