@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from launcher.commands import colossal, export, inference, init, preflight, preview, run
 from launcher.errors import BAD_INPUT, LaunchError
-from launcher.imports import hide_tritons_leak_report, keep_imports_offline, limit_hub_timeouts
+from launcher.imports import exit_quickly_and_quietly, keep_imports_offline, limit_hub_timeouts
 from launcher.report.escapes import printable
 
 
@@ -70,7 +70,7 @@ app.command(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    hide_tritons_leak_report()
+    exit_quickly_and_quietly()
     keep_imports_offline()
     limit_hub_timeouts()
     try:

@@ -54,14 +54,13 @@ def limit_hub_timeouts() -> None:
             os.environ[name] = str(min(int(seconds), LONGEST_TIMEOUT))
 
 
-def hide_tritons_leak_report() -> None:
-    """On Python 3.15, triton prints "nanobind: leaked ..." at exit, and has no setting to stop it.
-
-    That comes after all exit handlers. Those run in reverse order, so call this first.
-    """
-    atexit.register(_discard_stderr)
+def exit_quickly_and_quietly() -> None:
+    """This acts after the other exit handlers. Those run in reverse order, so call it first."""
+    atexit.register(_last_exit_handler)
 
 
-def _discard_stderr() -> None:
+def _last_exit_handler() -> None:
+    gc.freeze()  # or Python would spend over a second collecting torch's and transformers' objects
+    # On Python 3.15, triton then prints "nanobind: leaked ...", and has no setting to stop it.
     if "triton" in sys.modules:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,11 +1,11 @@
 import os
 import tempfile
 
-from launcher.imports import hide_tritons_leak_report, keep_imports_offline, limit_hub_timeouts
+from launcher.imports import exit_quickly_and_quietly, keep_imports_offline, limit_hub_timeouts
 
 keep_imports_offline()
 limit_hub_timeouts()
-hide_tritons_leak_report()
+exit_quickly_and_quietly()
 
 # Tests run side by side, and their models are too small for threads to help.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
