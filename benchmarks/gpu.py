@@ -31,6 +31,7 @@ ROOM_FOR_TESTS = 12 * 2**30
 PARTS = ("tests", "lora", "int8", "small", "hybrid", "full", "prefix", "qlora", "long")
 DEFAULT_PARTS = PARTS[:6]
 SHAPE_OF = {"small": "0.6b", "hybrid": "0.8b-hybrid"}  # the other parts train the 7B shape
+REHEARSED_SHAPE_OF = {"hybrid": "narrow-hybrid"}
 
 
 def trl_setting(batch: int, recompute: bool, padding_free: bool = True) -> dict:
@@ -151,7 +152,8 @@ def run_parts(options: argparse.Namespace, folder: Path, pool: ThreadPoolExecuto
     """Importing, preparing and compiling take longer than the steps do, so they overlap."""
     device, started = "cpu" if options.rehearse else "cuda", perf_counter()
     names = [name for name in options.parts if name not in ("tests", "full")]
-    shapes = {name: "narrow" if options.rehearse else SHAPE_OF.get(name, "7b") for name in names}
+    special, usual = (REHEARSED_SHAPE_OF, "narrow") if options.rehearse else (SHAPE_OF, "7b")
+    shapes = {name: special.get(name, usual) for name in names}
     needed = ROOM_FOR_TESTS + sum(CARD // (2 if name in SHAPE_OF else 1) for name in names)
     cards = [] if options.rehearse else usable_gpus(torch_build())
     arrange_turns(folder, roomy=bool(cards) and (cards[0].free or 0) >= needed)

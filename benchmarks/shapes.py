@@ -33,6 +33,8 @@ SHAPES = {
     # LLaMA-7B's width with few layers, and its depth with no width to speak of.
     "wide": ("llama", _sizes(4096, 11008, 3, 32, 32, 128, 49152)),
     "narrow": ("llama", _sizes(32, 64, 32, 2, 2, 16, 320)),
+    "narrow-hybrid": ("qwen3_5_text", _sizes(
+        32, 64, 8, 2, 2, 16, 320, linear_num_key_heads=2, linear_num_value_heads=2, **DELTA)),
     # About 100M parameters each.
     "qwen3.5": ("qwen3_5_text", _sizes(
         640, 2240, 12, 4, 1, 256, 49152, linear_num_key_heads=5, linear_num_value_heads=5,

@@ -109,8 +109,8 @@ def capture_graphs(objective: Objective, plan: Plan, device: torch.device, note:
         return plan
     try:
         reason = _capture(objective, plan, device)
-    except RuntimeError as error:  # such as a model's own code that waits for the GPU
-        reason = str(error).splitlines()[0]
+    except Exception as error:  # noqa: BLE001 (the same layers have passed the trial without them)
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
     if not reason:
         return plan
     objective.graphs = None

@@ -131,13 +131,22 @@ def test_a_run_with_graphs_and_evaluation_matches_the_plain_loop(tmp_path, graph
     assert_matches_plain_loop(recipe)
 
 
+def fails_between_passes(work):
+    assert work.__name__ == "_forward"
+    work()
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [(lambda work: lambda: None, "they change the gradient"), (fails_between_passes, "Assertion")],
+)
 def test_a_run_goes_on_without_graphs_that_do_not_work(
-    tmp_path, graphs_on_a_cpu, monkeypatch, capsys
+    tmp_path, graphs_on_a_cpu, monkeypatch, capsys, record, reason
 ):
-    monkeypatch.setattr(graphs.Recorder(), "record", lambda work: lambda: None)
+    monkeypatch.setattr(graphs.Recorder(), "record", record)
     recipe = plain_recipe(tmp_path)
     assert not train_here(recipe, change=with_graphs)["graph_sizes"]
-    assert "Not using CUDA graphs: they change the gradient" in capsys.readouterr().err
+    assert f"Not using CUDA graphs: {reason}" in capsys.readouterr().err
     assert_matches_plain_loop(recipe)
 
 

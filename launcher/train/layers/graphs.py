@@ -4,8 +4,9 @@ A layer's kernels often finish sooner than Python can start them. A graph starts
 """
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -93,13 +94,13 @@ class Graphs:
         self.tables = list(largest.batch.layout.tables)  # those that this model's layers ask for
         # The largest first, so that the others find room in the memory that it claims.
         for graph in reversed(self.graphs.values()):
-            self._indices(graph.batch)
+            self._make_tables(graph.batch)
             graph.forward = recorder.record(graph.forward)
             graph.backward = recorder.record(graph.backward)
 
     def fitted(self, batch: MicroBatch) -> MicroBatch:
         """The batch padded for the smallest graph that holds it, with all that a replay reads."""
-        self._indices(padded := padded_to(batch, self.graphs))
+        self._make_tables(padded := padded_to(batch, self.graphs))
         return padded
 
     def replay(self, batch: MicroBatch, adapters: Tensor, embedded: Tensor) -> Tensor:
@@ -110,10 +111,13 @@ class Graphs:
             place.copy_(values)
         return _Replay.apply(graph, adapters, embedded)
 
-    def _indices(self, batch: MicroBatch) -> list[Tensor]:
+    def _make_tables(self, batch: MicroBatch) -> list[tuple[Any, ...]]:
+        """The layout keeps them, so that neither a capture nor a replay copies from the host."""
         assert batch.layout
-        tables: Iterable[Any] = [batch.layout.table(*key) for key in self.tables]
-        fields = (batch.ids, batch.positions, *(x for table in tables for x in table))
+        return [batch.layout.table(*key) for key in self.tables]
+
+    def _indices(self, batch: MicroBatch) -> list[Tensor]:
+        fields = (batch.ids, batch.positions, *chain(*self._make_tables(batch)))
         return [x for x in fields if isinstance(x, Tensor)]
 
 

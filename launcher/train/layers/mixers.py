@@ -34,7 +34,7 @@ def _padded_batches(layout: Layout) -> tuple[list[Tensor], Tensor]:
 
 def per_sequence(forward: Callable[..., Any], current: Current, *inputs: Any, **named: Any) -> Any:
     layout = current.layout
-    batches, places = layout.once(per_sequence, lambda: _padded_batches(layout))
+    batches, places = layout.table(_padded_batches)
     outputs = []
     for slots in batches:
 
