@@ -1,6 +1,5 @@
 """A prefix tree cut into chunks at fixed positions. One that is wholly shared exists once."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -76,15 +75,15 @@ def by_depth(layout: Layout, history: int) -> ByDepth:
     has_children = np.isin(np.arange(len(cut.slots)), cut.parents)
     order = np.lexsort((~has_children, cut.depths))
     numbers, counts = np.argsort(order), np.bincount(cut.depths)
-    starts = np.cumsum([0, *counts])
-    parents = [
-        numbers[cut.parents[order[first:stop]]] - before
-        for before, (first, stop) in zip(starts, pairwise(starts[1:]), strict=False)
-    ]
+    starts = np.cumsum(counts) - counts
+    # Not nested any deeper: mypy would take minutes over NumPy's overloads.
+    parents = numbers[cut.parents] - starts[cut.depths - 1]
+    parents = parents[order]
+    places = numbers[cut.places // CHUNK] * CHUNK + cut.places % CHUNK
     return ByDepth(
         send(cut.slots[order], layout.device),
-        send(numbers[cut.places // CHUNK] * CHUNK + cut.places % CHUNK, layout.device),
+        send(places, layout.device),
         counts.tolist(),
         np.bincount(cut.depths[has_children], minlength=len(counts)).tolist(),
-        [send(indices, layout.device) for indices in parents],
+        list(send(parents, layout.device).split(counts.tolist()))[1:],
     )
