@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from tests.export.helpers import lively_model
-from tests.pipeline.driver import Launch, metrics
+from tests.pipeline.driver import metrics
+from tests.pipeline.in_process import launch_here
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -35,7 +36,7 @@ def test_from_a_csv_of_labels_to_an_adapter_that_outlives_its_run(tmp_path, laun
             assert launch("chat", run / "best", "--prompt", "Hello")[0] == 0
             shutil.rmtree(tmp_path / arguments[-1])
         elif arguments[0] == "tickets.yaml":
-            Launch(tmp_path, *arguments).ends_with(0)
+            assert launch_here(*arguments[1:], recipe=arguments[0]) == 0
             steps.append(len(metrics(run)))
         else:
             status, printed, error = launch(*arguments)

@@ -9,6 +9,7 @@ from tests.pipeline.driver import Launch, metrics, weights
 from tests.tiny import tiny_data, tiny_model
 
 STEPS = 60
+SECOND_RANKS_BALLAST = 2**31  # bytes
 RECIPE = f"""
 model: model
 output: run
@@ -62,7 +63,10 @@ def assert_as_unbroken(unbroken):
 @pytest.fixture(scope="session")
 def stopped_on_two_ranks(sources, tmp_path_factory):
     folder = shutil.copytree(sources, tmp_path_factory.mktemp("stopped") / "project")
-    with Launch(folder, "recipe.yaml", "run.processes=2") as launch:
+    site = folder.parent
+    ballast = f"import os\nif os.environ.get('RANK') == '1': b'x' * {SECOND_RANKS_BALLAST}"
+    (site / "sitecustomize.py").write_text(ballast)
+    with Launch(folder, "recipe.yaml", "run.processes=2", PYTHONPATH=str(site)) as launch:
         launch.until_step(folder / "run", 5).process.send_signal(signal.SIGTERM)
         launch.ends_with(RESUMABLE)
     return folder

@@ -1,8 +1,6 @@
 """A launch inside the test's own process, which saves the workers' start-up."""
 
-import os
 from pathlib import Path
-from unittest.mock import patch
 
 from launcher.dispatch.link import Outcome
 from launcher.pipeline import ending
@@ -12,7 +10,6 @@ from launcher.pipeline.request import Request
 from launcher.plan.hardware import detect_hardware
 from launcher.run.lock import owning
 from tests.pipeline.driver import metrics
-from tests.tiny import free_port
 
 
 def relaunch(*overrides, recipe="recipe.yaml", overwrite=False, planner=lambda prepared: None):
@@ -24,19 +21,14 @@ def relaunch(*overrides, recipe="recipe.yaml", overwrite=False, planner=lambda p
 
 def launch_here(*overrides, recipe="recipe.yaml", overwrite=False, stop_at=None):
     """Prepare and train on one rank. Returns the exit status."""
-    import torch.distributed as dist
-
     from launcher.train.loop import train
+    from tests.train.harness import as_the_only_rank
 
     request = Request.load(Path(recipe), overrides, overwrite)
     run, hardware = request.run, detect_hardware(request.recipe)
     if not relaunch(*overrides, recipe=recipe, overwrite=overwrite):
         return ending.say_finished_already(run)
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with patch.dict(os.environ, alone):
-        if not dist.is_initialized():  # a store in memory listens on no socket
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with as_the_only_rank():
         plan = plan_here(request.recipe, run, hardware, 1)
         done = train(request.recipe, run, plan, lambda: len(metrics(run.path)) + 1 == stop_at)
     outcome = Outcome("finished" if done else "stopped")

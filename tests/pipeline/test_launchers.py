@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from launcher.cli import main
 from launcher.commands.colossal import NO_RECIPE, overrides_of, parser
@@ -16,23 +17,25 @@ from launcher.errors import RESUMABLE
 from launcher.recipe import load_recipe
 from tests.pipeline.driver import Launch, metrics
 from tests.tiny import SHARED
-from tests.train.harness import free_port
+from tests.train.harness import free_port, plain_recipe
+from tests.train.reference import assert_matches_plain_loop
 
 ROOT = Path(__file__).parents[2]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published LLaMA tokenizer")
 
 
-def test_the_planned_command_trains_under_plain_torchrun(
-    project, monkeypatch, capsys, assert_as_unbroken
-):
-    monkeypatch.chdir(project)
+def test_the_planned_command_trains_under_plain_torchrun(tmp_path, monkeypatch, capsys):
+    recipe = plain_recipe(tmp_path, train={"gradient_accumulation": 2})
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="0"):
         main(["plan", "recipe.yaml", "run.processes=2", "--json"])
     plan = json.loads(capsys.readouterr().out)
     assert plan["ranks"] == 2
-    assert not (project / "run").exists()
-    assert "nanobind" not in Launch(project, command=shlex.split(plan["command"])).ends_with(0)
-    assert_as_unbroken(project / "run")
+    assert not recipe.output.exists()
+    assert "nanobind" not in Launch(tmp_path, command=shlex.split(plan["command"])).ends_with(0)
+    assert json.loads((recipe.output / "plan.json").read_text())["ranks"] == 2
+    assert_matches_plain_loop(recipe)
 
 
 def test_a_signal_to_one_node_stops_and_saves_both(project):

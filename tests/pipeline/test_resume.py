@@ -9,7 +9,7 @@ import pytest
 from benchmarks.soak import soak
 from launcher.errors import BAD_INPUT, RESUMABLE
 from launcher.pipeline.status import status_of
-from tests.pipeline.conftest import STEPS
+from tests.pipeline.conftest import SECOND_RANKS_BALLAST, STEPS
 from tests.pipeline.driver import LAUNCH, Launch, alive, metrics, saved_steps, wait_until
 
 NO_TIMED_SAVES = "checkpoint.every=1000"
@@ -29,6 +29,11 @@ def test_a_finished_run_says_so(unbroken):
     status = json.loads(Launch(unbroken.parent, "status", "run", "--json").ends_with(0))
     assert (status["state"], status["step"]) == ("finished", STEPS)
     assert status["loss"] == metrics(unbroken)[-1]["loss"]
+
+
+def test_peak_memory_is_that_of_the_fullest_rank(stopped):
+    assert json.loads((stopped / "run/plan.json").read_text())["ranks"] == 2
+    assert metrics(stopped / "run")[0]["peak_memory"] > SECOND_RANKS_BALLAST
 
 
 def test_two_ranks_resume_on_one_moved_damaged_and_without_sources(stopped, assert_as_unbroken):

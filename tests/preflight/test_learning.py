@@ -1,19 +1,16 @@
 """LoRA on a base model whose turn markers are new or blank learns to stop on the end of a turn."""
 
 import json
-import subprocess
-import sys
 
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from launcher.preflight import inspect
-from launcher.recipe import load_recipe
+from tests.pipeline.in_process import launch_here
 from tests.preflight import cases
 from tests.preflight.helpers import repaired, stock_tokenizer, written
 from tests.preflight.vocabularies import EMBEDDING, HEAD, TURN_END
-from tests.train.harness import train_here
 
 DIALOGUE = [{"role": "user", "content": "where?"}, {"role": "assistant", "content": "the river"}]
 TRAINING = ["train.max_steps=150", "train.global_batch_size=1", "train.learning_rate=6e-3"]
@@ -26,16 +23,13 @@ def base_model(folder, path):
     return written(folder, path)
 
 
-def train(model, run, by_command=False):
+def train(model, run):
     data, recipe = run.with_name("data.jsonl"), run.with_name("recipe.yaml")
     data.write_text((json.dumps({"messages": DIALOGUE}) + "\n") * 4)
     recipe.write_text(
         json.dumps({"model": str(model), "output": str(run), "data": {"path": str(data)}})
     )
-    if by_command:
-        subprocess.run([sys.executable, "-m", "launcher", recipe, *TRAINING], check=True)
-    else:
-        train_here(load_recipe(recipe, TRAINING))
+    assert launch_here(*TRAINING, recipe=recipe) == 0
     return run / "final"
 
 
@@ -51,7 +45,7 @@ def assert_answers_and_stops(final):
 
 def test_new_markers_are_learned_the_same_with_or_without_repairing_first(tmp_path):
     source = base_model(cases.template_markers_not_in_vocabulary().folder, tmp_path / "source")
-    alone = train(source, tmp_path / "alone", by_command=True)
+    alone = train(source, tmp_path / "alone")
     after = train(repaired(source, tmp_path / "repaired"), tmp_path / "after")
     for final in (alone, after):
         assert_answers_and_stops(final)

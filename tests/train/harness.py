@@ -1,12 +1,11 @@
 """Runs inside the calling process, which saves a worker's start-up."""
 
 import json
+import multiprocessing
 import os
 import random
-import subprocess
-import sys
+from contextlib import ExitStack, contextmanager
 from itertools import count
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -114,39 +113,46 @@ def planned(recipe, world_size=1):
     return run, make_plan(recipe, shape_of_folder(run.base), dataset, hardware, world_size)
 
 
+def rank_environment(rank, ranks, port):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    return {name: str(value) for name, value in place.items()} | loopback
+
+
 def train_here(recipe, stop=lambda: False, change=lambda plan: plan):
     """Train on one rank. Returns plan.json."""
     run, plan = planned(recipe)
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with patch.dict(os.environ, alone):
-        if not dist.is_initialized():  # a store in memory listens on no socket
-            backend = "nccl" if plan.job.device == "gpu" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    with as_the_only_rank("nccl" if plan.job.device == "gpu" else "gloo"):
         train(recipe, run, change(plan), stop)
     return json.loads(run.plan.read_text())
 
 
+@contextmanager
+def as_the_only_rank(backend="gloo"):
+    with patch.dict(os.environ, rank_environment(0, 1, free_port())):
+        if not dist.is_initialized():  # a store in memory listens on no socket
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        yield
+
+
 def train_on_two_ranks(recipes, folder):
-    """Train each recipe in turn, in one pair of processes."""
+    """Train each recipe in turn, in one pair of processes. All pairs fork from one import."""
     for recipe in recipes:
         prepare(recipe)
-    (folder / "recipes").write_text("\n".join(recipe.model_dump_json() for recipe in recipes))
-    command = [sys.executable, "-m", "tests.train.harness", folder / "store", folder / "recipes"]
-    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    workers = [subprocess.Popen(command, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    finally:
+    context, shared = multiprocessing.get_context("forkserver"), (recipes, folder, free_port())
+    context.set_forkserver_preload([__name__])
+    workers = [context.Process(target=_one_of_two, args=(rank, *shared)) for rank in (0, 1)]
+    with ExitStack() as stack:
         for worker in workers:
-            worker.kill()
+            worker.start()
+            stack.callback(worker.kill)
+        for worker in workers:
+            worker.join(timeout=300)
+        assert [worker.exitcode for worker in workers] == [0, 0]
 
 
-if __name__ == "__main__":  # one rank of several, training each prepared recipe in turn
-    dist.init_process_group(
-        "gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2
-    )
-    for text in Path(sys.argv[2]).read_text().splitlines():
-        each = Recipe.model_validate_json(text)
-        train(each, *planned(each, world_size=2), lambda: False)
+def _one_of_two(rank, recipes, folder, port):
+    os.environ.update(rank_environment(rank, 2, port))
+    dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
+    for recipe in recipes:
+        train(recipe, *planned(recipe, world_size=2), lambda: False)

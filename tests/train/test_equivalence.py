@@ -1,13 +1,10 @@
 """Loss, gradient norm and weights equal those of a plain PyTorch loop."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
-import yaml
 
-from tests.pipeline.driver import Launch, metrics
 from tests.train.harness import plain_recipe, train_here, train_on_two_ranks
 from tests.train.reference import assert_matches_plain_loop, stock_model
 
@@ -70,18 +67,6 @@ def test_each_setting_on_two_ranks(tmp_path):
     train_on_two_ranks(recipes, tmp_path)
     for recipe in recipes:
         assert_matches_plain_loop(recipe)
-
-
-def test_a_launch_on_two_ranks_and_the_peak_memory_of_the_fuller_one(tmp_path):
-    recipe = plain_recipe(tmp_path, run={"processes": 2}, train={"gradient_accumulation": 2})
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
-    (tmp_path / "site").mkdir()
-    ballast = "import os\nif os.environ.get('RANK') == '1': b'x' * 2**31"
-    (tmp_path / "site/sitecustomize.py").write_text(ballast)
-    Launch(tmp_path, "recipe.yaml", PYTHONPATH="site").ends_with(0)
-    assert json.loads((recipe.output / "plan.json").read_text())["ranks"] == 2
-    assert metrics(recipe.output)[0]["peak_memory"] > 2**31
-    assert_matches_plain_loop(recipe)
 
 
 def test_small_micro_batches_and_head_chunks_change_nothing(tmp_path):
