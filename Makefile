@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLER ?= $(BIN)/pip install
 QUESTION := Why is the sky blue?
 
 .PHONY: install quickstart test lint
@@ -24,5 +25,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev]"
+	$(INSTALLER) -q -e ".[dev]"
 	touch $@

@@ -67,7 +67,7 @@ def stopped_on_two_ranks(sources, tmp_path_factory):
     ballast = f"import os\nif os.environ.get('RANK') == '1': b'x' * {SECOND_RANKS_BALLAST}"
     (site / "sitecustomize.py").write_text(ballast)
     with Launch(folder, "recipe.yaml", "run.processes=2", PYTHONPATH=str(site)) as launch:
-        launch.until_step(folder / "run", 5).process.send_signal(signal.SIGTERM)
+        launch.until_step(folder / "run", 5).process.send_signal(signal.SIGUSR1)
         launch.ends_with(RESUMABLE)
     return folder
 

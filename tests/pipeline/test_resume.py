@@ -49,10 +49,9 @@ def test_two_ranks_resume_on_one_moved_damaged_and_without_sources(stopped, asse
     assert_as_unbroken(run)
 
 
-def test_each_signal_saves_and_one_rank_resumes_on_two(project, assert_as_unbroken):
+def test_a_signal_to_all_processes_saves_and_one_rank_resumes_on_two(project, assert_as_unbroken):
     run = project / "run"
     senders = [
-        lambda launch: launch.process.send_signal(signal.SIGUSR1),
         lambda launch: os.killpg(launch.process.pid, signal.SIGINT),  # Ctrl-C
         lambda launch: [process.terminate() for process in launch.family()],  # as systemd does
     ]
