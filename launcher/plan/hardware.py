@@ -48,7 +48,7 @@ def detect_hardware(recipe: Recipe) -> Hardware:
         host_memory=available_memory() if host == "auto" else int(host),
         processes=processes,
         cores=_cores(),
-        fast_bf16=oldest >= 8 if cards else _cpu_has_bf16(),
+        fast_bf16=oldest >= 8 if cards else cpu_has_bf16(),
         matmul_rate=MATMUL_RATES.get(oldest, USUAL_MATMUL_RATE),
         cuda_build=build.cuda is not None,
     )
@@ -135,5 +135,5 @@ def _cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def _cpu_has_bf16() -> bool:
+def cpu_has_bf16() -> bool:
     return bool({"amx_bf16", "avx512_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from launcher.plan.hardware import cpu_has_bf16
 from launcher.train.layers.compiler import fused
 
 FEWEST_FOR_ONEDNN = 4096  # elements. Below this, setting up a product costs more than computing it
@@ -30,14 +31,16 @@ def _use_onednn(rows: Tensor) -> bool:
 
 @cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether oneDNN has products in this dtype here. No public call says."""
+    """Whether oneDNN has fast products in this dtype here. No public call says."""
     if dtype is torch.bfloat16:
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":  # with which it would emulate them
+            return cpu_has_bf16()
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return dtype is not torch.float16 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
 def widens(x: Tensor) -> bool:
-    """Whether to multiply in fp32. On an older CPU, torch's 16-bit products are 80 times slower."""
+    """Whether to multiply in fp32. On older CPUs, 16-bit products are 4 to 80 times slower."""
     return x.is_cpu and not _cpu_multiplies(x.dtype)
 
 
