@@ -202,6 +202,13 @@ def test_bf16_with_and_without_the_processors_help(tmp_path, monkeypatch, native
     assert_adapters_match_peft(tmp_path, "qwen3_5", "bf16", 0.1)
 
 
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_avx512_alone_does_not_count_as_bf16(monkeypatch, has_bf16):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: has_bf16)
+    assert kernels._cpu_multiplies.__wrapped__(torch.bfloat16) == has_bf16
+
+
 @pytest.mark.parametrize(("model_type", "path"), [("phimoe", "general"), ("olmo", "packed")])
 def test_the_check_tells_a_window_in_the_mask_from_one_that_is_ignored(
     tmp_path, monkeypatch, model_type, path
