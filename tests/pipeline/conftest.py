@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from launcher.errors import RESUMABLE
-from tests.pipeline.driver import Launch, metrics, weights
+from launcher.pipeline.status import status_of
+from tests.pipeline.driver import Launch, alive, metrics, weights
 from tests.tiny import tiny_data, tiny_model
 
 STEPS = 60
@@ -60,6 +61,18 @@ def assert_as_unbroken(unbroken):
     return check
 
 
+def assert_stops(launch, run, send):
+    """`send` signals the launch, which must then save and leave nothing running."""
+    family = launch.family()
+    send(launch)
+    output = launch.ends_with(RESUMABLE)
+    assert output.splitlines()[-1].startswith(f"Stopped with step {len(metrics(run))} saved")
+    assert "Traceback" not in output
+    assert not any(map(alive, family))
+    assert not (run / "final").exists()
+    assert status_of(run).state == "stopped"
+
+
 @pytest.fixture(scope="session")
 def stopped_on_two_ranks(sources, tmp_path_factory):
     folder = shutil.copytree(sources, tmp_path_factory.mktemp("stopped") / "project")
@@ -67,8 +80,8 @@ def stopped_on_two_ranks(sources, tmp_path_factory):
     ballast = f"import os\nif os.environ.get('RANK') == '1': b'x' * {SECOND_RANKS_BALLAST}"
     (site / "sitecustomize.py").write_text(ballast)
     with Launch(folder, "recipe.yaml", "run.processes=2", PYTHONPATH=str(site)) as launch:
-        launch.until_step(folder / "run", 5).process.send_signal(signal.SIGUSR1)
-        launch.ends_with(RESUMABLE)
+        launch.until_step(folder / "run", 5)
+        assert_stops(launch, folder / "run", lambda it: it.process.send_signal(signal.SIGUSR1))
     return folder
 
 

@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from benchmarks.soak import soak
-from launcher.errors import BAD_INPUT, RESUMABLE
+from launcher.errors import BAD_INPUT
 from launcher.pipeline.status import status_of
-from tests.pipeline.conftest import SECOND_RANKS_BALLAST, STEPS
+from tests.pipeline.conftest import SECOND_RANKS_BALLAST, STEPS, assert_stops
 from tests.pipeline.driver import LAUNCH, Launch, alive, metrics, saved_steps, wait_until
 
 NO_TIMED_SAVES = "checkpoint.every=1000"
@@ -58,14 +58,7 @@ def test_a_signal_to_all_processes_saves_and_one_rank_resumes_on_two(project, as
     for send in senders:
         step = len(metrics(run)) + 1
         with Launch(project, "recipe.yaml", NO_TIMED_SAVES) as launch:
-            family = launch.until_step(run, step).family()
-            send(launch)
-            output = launch.ends_with(RESUMABLE)
-        assert output.splitlines()[-1].startswith(f"Stopped with step {len(metrics(run))} saved")
-        assert "Traceback" not in output
-        assert not any(map(alive, family))
-        assert not (run / "final").exists()
-        assert status_of(run).state == "stopped"
+            assert_stops(launch.until_step(run, step), run, send)
     Launch(project, "recipe.yaml", "run.processes=2", "run.launcher=accelerate").ends_with(0)
     assert json.loads((run / "plan.json").read_text())["ranks"] == 2
     assert_as_unbroken(run)
