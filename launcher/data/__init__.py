@@ -2,7 +2,7 @@
 
 from launcher.data.cache import Dataset, Examples, Sequence, open_data
 from launcher.data.display import sample_with_mask, show_summary
-from launcher.data.paths import local_files
+from launcher.data.paths import local_files, refuse_missing_files
 from launcher.data.prepare import prepare_data
 from launcher.data.prompts import (
     Prompt,
@@ -27,6 +27,7 @@ __all__ = [
     "prepare_data",
     "read_examples",
     "read_prompts",
+    "refuse_missing_files",
     "sample_with_mask",
     "show_summary",
     "trained_prompting",

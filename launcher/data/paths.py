@@ -4,7 +4,7 @@ import difflib
 import glob
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -50,27 +50,44 @@ def entries_of(settings: DataSettings) -> list[DataEntry]:
 
 def local_files(settings: DataSettings) -> dict[str, list[Path]]:
     """The files on this machine that would be read now, by recipe key. It uses no network."""
-    train = [f for e in entries_of(settings) for f in _files_at(e.path, [e.split or "train"], [])]
-    held_out = _files_at(settings.eval, EVAL_SPLITS, []) if isinstance(settings.eval, str) else []
-    return {
-        key: list({file.path.resolve(): file.path for file in files}.values())
-        for key, files in (("data.path", train), ("data.eval", held_out))
-    }
+    found: dict[str, dict[Path, Path]] = {"data.path": {}, "data.eval": {}}
+    for key, _, files in _local_sources(settings):
+        found[key] |= {file.path.resolve(): file.path for file in files}
+    return {key: list(files.values()) for key, files in found.items()}
+
+
+def refuse_missing_files(settings: DataSettings) -> None:
+    """It uses no network, so a mistyped path need not wait for the model's checks."""
+    for key, path, files in _local_sources(settings):
+        if not files:
+            _on_the_hub(key, path)
+
+
+def _local_sources(settings: DataSettings) -> Iterator[tuple[str, str, list[DataFile]]]:
+    for entry in entries_of(settings):
+        yield "data.path", entry.path, _files_at(entry.path, [entry.split or "train"], [])
+    if isinstance(settings.eval, str):
+        yield "data.eval", settings.eval, _files_at(settings.eval, EVAL_SPLITS, [])
 
 
 def find_files(key: str, path: str, splits: Sequence[str], left_out: list[str]) -> list[DataFile]:
     """Each file once, in order. Where there are splits, the first of `splits` that exists."""
     if found := _files_at(path, splits, left_out):
         return list({file.path.resolve(): file for file in found}.values())
-    # A mistyped local path must not be sent to the Hub.
-    looks_local = DATA_FILE.search(path) or path.endswith(".txt") or Path(path).parent.exists()
-    named = HUB_PATH.fullmatch(path)
-    if looks_local or not named or not HUB_ID.fullmatch(named["repository"]):
-        raise LaunchError(f"{key}: {_why_nothing(path)}")
+    named = _on_the_hub(key, path)
     from launcher.data.hub import hub_files
 
     wanted = [named["split"]] if named["split"] else splits
     return hub_files(named["repository"], named["subset"], wanted)
+
+
+def _on_the_hub(key: str, path: str) -> re.Match[str]:
+    """The parts of a path that names no local file. A mistyped one must not be sent to the Hub."""
+    looks_local = DATA_FILE.search(path) or path.endswith(".txt") or Path(path).parent.exists()
+    named = HUB_PATH.fullmatch(path)
+    if looks_local or not named or not HUB_ID.fullmatch(named["repository"]):
+        raise LaunchError(f"{key}: {_why_nothing(path)}")
+    return named
 
 
 def refuse_test_files(entry: DataEntry, files: list[DataFile], held_out: set[Path]) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from launcher.data import Dataset, prepare_data
+from launcher.data import Dataset, prepare_data, refuse_missing_files
 from launcher.export.formats import merge_for_training
 from launcher.hub import locate
 from launcher.inference.result import trained_folder
@@ -17,6 +17,7 @@ def read_sources(
     recipe: Recipe, data_folder: Path, *, download_weights: bool
 ) -> tuple[Diagnosis, Dataset]:
     """With `download_weights`, an adapter as `model` is merged into a folder beside the data."""
+    refuse_missing_files(recipe.data)
     diagnosis = check_model(recipe, data_folder.with_name("merged") if download_weights else None)
     return diagnosis, tokenize(recipe, diagnosis, data_folder)
 

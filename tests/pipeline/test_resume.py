@@ -7,10 +7,11 @@ import signal
 import pytest
 
 from benchmarks.soak import soak
-from launcher.errors import BAD_INPUT
+from launcher.errors import BAD_INPUT, LaunchError
 from launcher.pipeline.status import status_of
 from tests.pipeline.conftest import SECOND_RANKS_BALLAST, STEPS, assert_stops
 from tests.pipeline.driver import LAUNCH, Launch, alive, metrics, saved_steps, wait_until
+from tests.pipeline.in_process import launch_here
 
 NO_TIMED_SAVES = "checkpoint.every=1000"
 
@@ -36,14 +37,18 @@ def test_peak_memory_is_that_of_the_fullest_rank(stopped):
     assert metrics(stopped / "run")[0]["peak_memory"] > SECOND_RANKS_BALLAST
 
 
-def test_two_ranks_resume_on_one_moved_damaged_and_without_sources(stopped, assert_as_unbroken):
+def test_two_ranks_resume_on_one_moved_damaged_and_without_sources(
+    stopped, assert_as_unbroken, monkeypatch, capsys
+):
     run = stopped / "run"
     earlier, newest = saved_steps(run)
     assert newest == len(metrics(run))
     shutil.rmtree(stopped / "model")
     (stopped / "data.jsonl").unlink()
     os.truncate(next(run.glob(f"checkpoints/step-{newest}/state/optimizer*")), 100)
-    output = Launch(stopped, "recipe.yaml").ends_with(0)
+    monkeypatch.chdir(stopped)
+    assert launch_here() == 0
+    output = capsys.readouterr().err
     assert f"step-{newest} is damaged" in output
     assert f"after step {earlier} " in output
     assert_as_unbroken(run)
@@ -128,6 +133,14 @@ def test_a_failed_preparation_prints_only_its_error_and_leaves_nothing(project):
     assert output.startswith("error: data.path")
     assert len(output.splitlines()) == 1
     assert not (project / "a").exists()
+
+
+@pytest.mark.parametrize("key", ["data.path", "data.eval"])
+def test_a_mistyped_file_is_named_before_the_model_is_read(project, monkeypatch, key):
+    monkeypatch.chdir(project)
+    (project / "model/config.json").write_text("{")
+    with pytest.raises(LaunchError, match=f"{key}: there is no file dta.jsonl. Did you mean data"):
+        launch_here(f"{key}=dta.jsonl")
 
 
 def test_a_missing_extra_is_named_before_anything_is_prepared(project):
