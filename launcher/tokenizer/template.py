@@ -4,8 +4,9 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from importlib.resources import files
+from types import CodeType
 from typing import Any, NoReturn
 
 import jinja2
@@ -96,7 +97,7 @@ class ChatTemplate:
             "strftime_now": date.today().strftime,
         }
         try:
-            self._template = self._sandbox.from_string(_metered(self._sandbox.parse(source)))
+            self._template = jinja2.Template.from_code(self._sandbox, _compiled(source), {})
         except jinja2.TemplateSyntaxError as error:
             problem = f"line {error.lineno}: {error.message}"
             raise TemplateRejected(f"the chat template does not compile: {problem}") from None
@@ -199,6 +200,13 @@ class _GenerationTag(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+@lru_cache(maxsize=64)
+def _compiled(source: str) -> CodeType:
+    """The preflight and the data each open the same template several times."""
+    sandbox = _Sandbox()
+    return sandbox.compile(_metered(sandbox.parse(source)))
 
 
 def _metered(tree: nodes.Template) -> nodes.Template:
