@@ -1,6 +1,5 @@
 """From a plan to an engine that is ready for its next step."""
 
-import atexit
 import ctypes
 import gc
 from pathlib import Path
@@ -75,7 +74,6 @@ def start_engine(
     if checkpoint:
         load_optimizer(engine, checkpoint)
     gc.freeze()  # else each full collection walks all that the libraries made, in mid-step
-    atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
     return engine, plan
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,12 @@ class Cluster:
         return job not in self.control("exec", "squeue", "-h", "-o", "%i").split()
 
     def until_step(self, job, run, step):
-        wait_until(lambda: len(metrics(run)) >= step or self.has_ended(job), 0.1)
+        is_due = cycle([False] * 19 + [True])  # asking Slurm costs far more than reading a file
+        ended = lambda: next(is_due) and self.has_ended(job)  # noqa: E731
+        wait_until(lambda: len(metrics(run)) >= step or ended(), 0.05)
 
     def until_ended(self, job):
-        wait_until(lambda: self.has_ended(job), 0.3)
+        wait_until(lambda: self.has_ended(job), 1)
         return self.shown(job)
 
 

@@ -113,7 +113,7 @@ def planned(recipe, world_size=1):
     return run, make_plan(recipe, shape_of_folder(run.base), dataset, hardware, world_size)
 
 
-def rank_environment(rank, ranks, port):
+def placed_as(rank, ranks, port):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     return {name: str(value) for name, value in place.items()} | loopback
@@ -129,7 +129,7 @@ def train_here(recipe, stop=lambda: False, change=lambda plan: plan):
 
 @contextmanager
 def as_the_only_rank(backend="gloo"):
-    with patch.dict(os.environ, rank_environment(0, 1, free_port())):
+    with patch.dict(os.environ, placed_as(0, 1, free_port())):
         if not dist.is_initialized():  # a store in memory listens on no socket
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         yield
@@ -152,7 +152,7 @@ def train_on_two_ranks(recipes, folder):
 
 
 def _one_of_two(rank, recipes, folder, port):
-    os.environ.update(rank_environment(rank, 2, port))
+    os.environ.update(placed_as(rank, 2, port))
     dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
     for recipe in recipes:
         train(recipe, *planned(recipe, world_size=2), lambda: False)
