@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -40,22 +41,32 @@ STEPS_PER_KILL = 8
 FIRST_LENGTH = 4  # steps of a run that finishes, and is then made longer
 
 
+def launch_to_the_end(folder: Path, *overrides: str) -> None:
+    Launch(folder, "recipe.yaml", *overrides).ends_with(0)
+
+
 def soak(
-    folder: Path, method: str, ranks: int, kills: int, seed: int, train_on: bool = False
+    folder: Path,
+    method: str,
+    ranks: int,
+    kills: int,
+    seed: int,
+    train_on: bool = False,
+    train_unbroken: Callable[..., None] = launch_to_the_end,
 ) -> tuple[Counter, bool]:
     """How many kills landed where, and whether the result is that of an unbroken run."""
     rng, run, unbroken = random.Random(seed), folder / "run", folder / "unbroken"
     tiny_model(folder / "model")
     tiny_data(folder / "data.jsonl", rows=50)
     (folder / "recipe.yaml").write_text(RECIPE)
-    arguments = ["recipe.yaml", *METHODS[method], f"run.processes={ranks}"]
+    overrides = [*METHODS[method], f"run.processes={ranks}"]
     if train_on:
-        Launch(folder, *arguments, f"train.max_steps={FIRST_LENGTH}").ends_with(0)
+        train_unbroken(folder, *overrides, f"train.max_steps={FIRST_LENGTH}")
         shutil.copytree(run, unbroken)
     whole_finals = [stored(run, "final")]
     total = STEPS_PER_KILL * kills + 20
-    arguments.append(f"train.max_steps={total}")
-    Launch(folder, *arguments, f"output={unbroken}").ends_with(0)
+    overrides.append(f"train.max_steps={total}")
+    train_unbroken(folder, *overrides, f"output={unbroken}")
     whole_finals.append(stored(unbroken, "final"))
 
     landed, lost = Counter(), False
@@ -64,13 +75,13 @@ def soak(
         moments[-1] = "final"
     for moment in moments:
         had_best = bool(stored(run, "best"))
-        with Launch(folder, *arguments) as launch:
+        with Launch(folder, "recipe.yaml", *overrides) as launch:
             wait_for(moment, launch, run, rng, total)
             kill(launch, rng)
         drafts = (name for name in DRAFTS if is_writing(run, name))
         landed["start" if moment == "start" else next(drafts, "step")] += 1
         lost |= stored(run, "final") not in whole_finals or (had_best and not stored(run, "best"))
-    Launch(folder, *arguments).ends_with(0)
+    launch_to_the_end(folder, *overrides)
     return landed, not lost and result(run) == result(unbroken)
 
 

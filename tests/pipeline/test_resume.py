@@ -3,10 +3,11 @@ import os
 import resource
 import shutil
 import signal
+from contextlib import chdir
 
 import pytest
 
-from benchmarks.soak import soak
+from benchmarks.soak import launch_to_the_end, soak
 from launcher.errors import BAD_INPUT, LaunchError
 from launcher.pipeline.status import status_of
 from tests.pipeline.conftest import SECOND_RANKS_BALLAST, STEPS, assert_stops
@@ -156,6 +157,11 @@ def test_a_missing_extra_is_named_before_anything_is_prepared(project):
     ("method", "ranks", "kills", "train_on"), [("lora", 1, 2, True), ("full", 2, 1, False)]
 )
 def test_killed_outright_a_run_ends_bit_for_bit_the_same(tmp_path, method, ranks, kills, train_on):
-    landed, same = soak(tmp_path, method, ranks, kills, seed=0, train_on=train_on)
+    def in_this_process(folder, *overrides):
+        with chdir(folder):
+            assert launch_here(*overrides) == 0
+
+    unbroken = in_this_process if ranks == 1 else launch_to_the_end
+    landed, same = soak(tmp_path, method, ranks, kills, 0, train_on, unbroken)
     assert landed.total() == kills
     assert same
