@@ -1,5 +1,6 @@
 """From a plan to an engine that is ready for its next step."""
 
+import atexit
 import ctypes
 import gc
 from pathlib import Path
@@ -74,6 +75,7 @@ def start_engine(
     if checkpoint:
         load_optimizer(engine, checkpoint)
     gc.freeze()  # else each full collection walks all that the libraries made, in mid-step
+    atexit.register(gc.unfreeze)  # or Triton reports a leak in programs other than the CLI
     return engine, plan
 
 
