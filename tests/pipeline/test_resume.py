@@ -129,9 +129,14 @@ def test_a_crash_in_a_worker_is_the_last_thing_printed(project):
     assert "ChildFailedError" not in output
 
 
-def test_a_failed_preparation_prints_only_its_error_and_leaves_nothing(project):
-    output = Launch(project, "recipe.yaml", "data.path=none.jsonl", "output=a/b").ends_with(2)
-    assert output.startswith("error: data.path")
+@pytest.mark.parametrize(
+    ("path", "start"), [("none.jsonl", "error: data.path"), ("cut.jsonl", "error: cut.jsonl:1")]
+)
+def test_a_failed_preparation_prints_only_its_error_and_leaves_nothing(project, path, start):
+    """A missing file fails at once, and a bad row only when the workers are importing."""
+    (project / "cut.jsonl").write_text('{"text": \n')
+    output = Launch(project, "recipe.yaml", f"data.path={path}", "output=a/b").ends_with(2)
+    assert output.startswith(start)
     assert len(output.splitlines()) == 1
     assert not (project / "a").exists()
 
